@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,17 +117,33 @@ def search(store: str = "runs/search.db") -> None:
 
 
 def host() -> None:
-    x, rows = torch.randn(1024, device="cuda").half(), torch.randn(64, 64, device="cuda").half()
-    calls = {"torch.add": (torch.add, x, x), "add": (kk.op("add"), x, x), "add, 2-D": (kk.op("add"), rows, rows)}
-    calls |= {"matmul": (kk.op("matmul"), rows, rows), "rmsnorm": (kk.op("rmsnorm"), rows, rows[0])}
-    calls |= {name: (kk.op(name), rows) for name in ("softmax", "relu")}  # type: ignore[misc]
+    vector, matrix, batch, heads = (64,), (64, 64), (4, 16, 64), (1, 2, 64, 64)
+
+    def call(function: Callable[..., Any], *shapes: tuple[int, ...], **options: Any) -> Callable[[], Any]:
+        return partial(function, *[torch.randn(shape, device="cuda").half() for shape in shapes], **options)
+
+    calls = {
+        "torch.add": call(torch.add, vector, vector),
+        "add, vectors": call(kk.op("add"), vector, vector),
+        "add, matrices": call(kk.op("add"), matrix, matrix),
+        "add, broadcast": call(kk.op("add"), matrix, vector),
+        "relu, 3-D": call(kk.op("relu"), batch),
+        "softmax": call(kk.op("softmax"), matrix),
+        "softmax, 3-D": call(kk.op("softmax"), batch),
+        "rmsnorm, 3-D": call(kk.op("rmsnorm"), batch, vector, eps=1e-5),
+        "sum, 3-D": call(kk.op("sum"), batch, dim=-1),
+        "matmul": call(kk.op("matmul"), matrix, matrix),
+        "linear, 3-D": call(kk.op("linear"), batch, matrix, vector, activation="gelu"),
+        "gett": call(kk.op("gett"), batch, matrix, equation="abk,kc->abc"),
+        "attention": call(kk.op("attention"), heads, heads, heads, causal=True),
+    }
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(21):
-        for name, (function, *args) in calls.items():
+        for name, function in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(200):
-                function(*args)
+                function()
             samples[name].append((time.perf_counter() - start) / 200 * 1e6)
     medians = {name: statistics.median(values) for name, values in samples.items()}
     print(*(f"{name}: {us:.1f} µs, {us / medians['torch.add']:.2f}×" for name, us in medians.items()), sep="\n")

@@ -90,20 +90,22 @@ class Program:
         values = self.signature.match(inputs, [param for i, param in enumerate(params) if i not in places])
         device = _device_of(inputs)
         launch = self.launcher(device)
-        outputs = [
-            (i, [evaluate(n, values) for n in params[i].shape or ()], params[i].torch_dtype) for i in sorted(places)
-        ]
-        _, only_shape, only_dtype = outputs[0]
+        outputs = []
+        for i in sorted(places):
+            shape = tuple(evaluate(n, values) for n in params[i].shape or ())
+            outputs.append((i, shape, torch.empty(shape, device="meta").stride(), params[i].torch_dtype))
+        _, only_shape, only_strides, only_dtype = outputs[0]
 
         def one_last_output(*args: Any) -> torch.Tensor:
-            output = torch.empty(only_shape, dtype=only_dtype, device=device)
+            # torch parses these arguments a microsecond faster than those of `empty`.
+            output = torch.empty_strided(only_shape, only_strides, dtype=only_dtype, device=device)
             launch(*args, output)
             return output
 
         def any_outputs(*args: Any) -> Any:
             full = list(args)
-            for index, shape, dtype in outputs:
-                full.insert(index, torch.empty(shape, dtype=dtype, device=device))
+            for index, shape, strides, dtype in outputs:
+                full.insert(index, torch.empty_strided(shape, strides, dtype=dtype, device=device))
             launch(*full)
             return tuple(full[i] for i in places) if len(places) > 1 else full[places[0]]
 

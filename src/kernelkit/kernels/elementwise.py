@@ -20,10 +20,13 @@ from kernelkit.kernels.pack import packed
 from kernelkit.spec.schema import number
 
 
+def _broadcasting(factory: Callable[..., Any], tensors: int, describe: Callable[..., Any]) -> Kernel:
+    return Kernel(factory, space, partial(default, tensors), front=partial(broadcast, describe), pure_front=True)
+
+
 def map_kernel(expression: Expression, tensors: int) -> Kernel:
     """An op from a function of one float32 value for each tensor."""
-    front = partial(broadcast, lambda: (expression, ()))
-    return Kernel(partial(dense_map, expression, tensors, 0), space, partial(default, tensors), front=front)
+    return _broadcasting(partial(dense_map, expression, tensors, 0), tensors, lambda: (expression, ()))
 
 
 def _with_scalars(expression: Expression, scalars: list[float], tensors: int, *dtype_and_schedule: Any) -> Any:
@@ -35,8 +38,7 @@ def _scaled(expression: Expression, tensors: int) -> Kernel:
     def scaled_map(alpha: float, dtype: str, tile: int, threads: int) -> Any:
         return _with_scalars(expression, [alpha], tensors, dtype, tile, threads)
 
-    front = partial(broadcast, lambda alpha=1.0: (expression, [float(number(alpha))]))
-    return Kernel(scaled_map, space, partial(default, tensors), front=front)
+    return _broadcasting(scaled_map, tensors, lambda alpha=1.0: (expression, [float(number(alpha))]))
 
 
 def _named(table: Mapping[str, Expression], kind: str, name: str) -> Expression:
@@ -94,6 +96,6 @@ globals().update({name.upper(): map_kernel(function, 2) for name, function in BI
 SWIGLU = map_kernel(lambda gate, up: UNARY["silu"](gate) * up, 2)
 SCALE = _scaled(lambda x, alpha: alpha * x, 1)
 AXPY = _scaled(lambda x, y, alpha: alpha * x + y, 2)
-TRINARY = Kernel(trinary, space, partial(default, 3), front=partial(broadcast, _describe_trinary))
+TRINARY = _broadcasting(trinary, 3, _describe_trinary)
 CONJ = Kernel(conj, space, partial(default, 1), front=_conj_front)
 OUTER = Kernel(outer, space, lambda dtype: {"tile": 4 * 128 * 16 // ITEMSIZE[dtype], "threads": 128})

@@ -6,22 +6,27 @@ from typing import Any
 
 import torch
 
-from kernelkit import winners
 from kernelkit.candidates import candidate, case_values
 from kernelkit.cases import Case
 from kernelkit.cases.from_spec import kernel_map
 from kernelkit.devices import Device, resolve
 from kernelkit.dtypes import dtype_name
 from kernelkit.errors import InputError, unknown
-from kernelkit.kernels import Schedule, call_with, load_kernel
-from kernelkit.kernels.pack import ALIGNMENT
+from kernelkit.kernels import Kernel, Schedule, call_with, load_kernel
 from kernelkit.operators import library
 from kernelkit.operators.plan import Choice, case_of, choose, plan, require_tensors
+from kernelkit.operators.replay import Served, Tensors, kind_of_call, replay
 from kernelkit.schedules import as_schedule
 from kernelkit.spec import Spec
 from kernelkit.targets import target_of
 
 MAX_PLANS = 4096
+
+
+def _remember(known: dict[Any, Any], kind: tuple[Any, ...], value: Any) -> None:
+    if len(known) >= MAX_PLANS:
+        known.clear()
+    known[kind] = value
 
 
 class _Reached(Exception):
@@ -39,7 +44,7 @@ class Operator:
         entries = kernel_map(spec, spec.op).values()
         self._entry = next(reversed(entries), None) if spec.op.status == "implemented" else None
         self._plans: dict[tuple[Any, ...], Callable[..., Any]] = {}
-        self._accepted: set[tuple[Any, ...]] = set()
+        self._replays: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
         self._registered = library.register(spec, self._eager)
 
     def __repr__(self) -> str:
@@ -68,7 +73,7 @@ class Operator:
             tensors = self._positional(case_or_tensors, options)
             _, where = require_tensors(self.spec, self._given(tensors))
             try:
-                self._front(self._stop_at_case, *tensors, **options)
+                self._front(self._stop_at_case, tensors, options)
                 raise InputError(f"{self.name} runs no kernel of its own for these tensors")
             except _Reached as reached:
                 case = reached.args[0]
@@ -85,11 +90,12 @@ class Operator:
                 return self._registered(tensors, None if schedule is None else as_schedule(schedule), options)
         return self._eager(tensors, schedule, options)
 
-    def _positional(self, tensors: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    def _positional(self, tensors: Tensors, options: dict[str, Any]) -> Tensors:
         """Moves tensors given by keyword out of `options`. Those left out become None."""
         if len(tensors) > len(self._names):
             raise InputError(f"{self.name} takes the tensors ({', '.join(self._names)}); options go by keyword")
-        tensors += tuple(options.pop(name, None) for name in self._names[len(tensors) :])
+        for name in self._names[len(tensors) :]:
+            tensors += (options.pop(name, None),)
         for name in options:
             if name == "dtype" and self._takes_dtype:
                 options[name] = dtype_name(options[name])
@@ -97,42 +103,58 @@ class Operator:
                 raise InputError(f"{self.name}: {unknown('option', name, self._defaults)}")
         return tensors
 
-    def _given(self, tensors: tuple[Any, ...]) -> dict[str, Any]:
+    def _given(self, tensors: Tensors) -> dict[str, Any]:
         return {name: x for name, x in zip(self._names, tensors, strict=True) if x is not None}
 
     @functools.cached_property
-    def _front(self) -> Callable[..., Any]:
+    def _kernel(self) -> Kernel:
         if self._entry is None:
             raise InputError(f"{self.name} is planned, and has no kernel yet")
-        return load_kernel(self._entry).front or (lambda run, *tensors, **options: run(*tensors, **options))
+        return load_kernel(self._entry)
 
-    def _eager(self, tensors: tuple[Any, ...], schedule: Any, options: dict[str, Any]) -> Any:
-        kinds = tuple([(x.dtype, x.device, x.layout) if isinstance(x, torch.Tensor) else type(x) for x in tensors])
-        if kinds not in self._accepted:  # Before the front, which may then trust its tensors.
+    def _front(self, run: Callable[..., Any], tensors: Tensors, options: dict[str, Any]) -> Any:
+        return front(run, *tensors, **options) if (front := self._kernel.front) else run(*tensors, **options)
+
+    def _eager(self, tensors: Tensors, schedule: Any, options: dict[str, Any]) -> Any:
+        """A warm call costs one look-up, the front's views, the allocation and the launch."""
+        if schedule is not None:
+            schedule = as_schedule(schedule)
+        try:
+            kind = kind_of_call(tensors, schedule, options)
+        except (AttributeError, RuntimeError):  # One is no dense tensor.
             require_tensors(self.spec, self._given(tensors))
-            self._accepted.add(kinds)
-        if schedule is None:
-            return self._front(self._run, *tensors, **options)
-        return self._scheduled(tensors, as_schedule(schedule), options)
+            raise
+        if repeat := self._replays.get(kind):
+            return repeat(*tensors)
+        if kind in self._replays:
+            return self._serve(tensors, schedule, options)[0]
+        require_tensors(self.spec, self._given(tensors))  # Before the front, which may then trust its tensors.
+        result, calls = self._serve(tensors, schedule, options)
+        pure = self._kernel.pure_front or not self._kernel.front
+        _remember(self._replays, kind, replay(tensors, calls[0], result) if pure and len(calls) == 1 else None)
+        return result
 
-    def _scheduled(self, tensors: tuple[Any, ...], schedule: Schedule, options: dict[str, Any]) -> Any:
-        """A front may serve a call with another program, to which the schedule does not apply."""
+    def _serve(self, tensors: Tensors, schedule: Schedule | None, options: dict[str, Any]) -> tuple[Any, list[Served]]:
+        """The result, and the calls that the front made for it."""
+        calls: list[Served] = []
         applied = False
 
-        def run(*viewed: Any, **values: Any) -> Any:
+        def run(*viewed: Any, served_by: Callable[..., Any] | None = None, **values: Any) -> Any:
             nonlocal applied
-            applied = True
-            return self._run(*viewed, schedule=schedule, **values)
+            applied |= served_by is None
+            function, present = served_by or self._plan(viewed, schedule, values), [x for x in viewed if x is not None]
+            calls.append(Served(function, present, function(*present)))
+            return calls[-1].result
 
-        result = self._front(run, *tensors, **options)
+        result = self._front(run, tensors, options)
         if schedule and not applied and all(x is None or x.numel() for x in tensors):
             raise InputError(
                 f"{self.name}: schedule= does not apply to this call, which another program serves, as one does "
                 "for tensors that broadcast. Leave it out, or pass contiguous tensors in the spec's shapes"
             )
-        return result
+        return result, calls
 
-    def _case(self, tensors: tuple[Any, ...], options: dict[str, Any]) -> tuple[Case, torch.device]:
+    def _case(self, tensors: Tensors, options: dict[str, Any]) -> tuple[Case, torch.device]:
         given = self._given(tensors)
         dtype, device = require_tensors(self.spec, given)
         defaults = {name: value for name, value in self._defaults.items() if value is not None}
@@ -141,20 +163,16 @@ class Operator:
             raise InputError(f"{self.name} needs the option {name}=")
         return case_of(self.spec, given, values.pop("dtype", dtype), values), device
 
-    def _stop_at_case(self, *tensors: Any, **options: Any) -> None:
+    def _stop_at_case(self, *tensors: Any, served_by: Any = None, **options: Any) -> Any:
+        if served_by:
+            return served_by(*tensors)
         raise _Reached(self._case(tensors, options)[0])
 
-    def _run(self, *tensors: Any, schedule: Any = None, **options: Any) -> Any:
-        """Takes tensors in the spec's shapes. A warm call costs one look-up, the allocation and the launch."""
-        layouts = [
-            x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT) for x in tensors
-        ]
-        key = (*layouts, repr((schedule, options)) if options or schedule is not None else "", winners.revision)
-        present = [x for x in tensors if x is not None]
-        run = self._plans.get(key)
-        if run is None:
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.clear()
-            case, device = self._case(tensors, options)
-            run = self._plans[key] = plan(self.spec, case, present, device, schedule)
-        return run(*present)
+    def _plan(self, tensors: Tensors, schedule: Schedule | None, options: dict[str, Any]) -> Callable[..., Any]:
+        """For tensors in the spec's shapes."""
+        if (kind := kind_of_call(tensors, schedule, options)) in self._plans:
+            return self._plans[kind]
+        case, device = self._case(tensors, options)
+        function = plan(self.spec, case, [x for x in tensors if x is not None], device, schedule)
+        _remember(self._plans, kind, function)
+        return function
