@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+from types import UnionType
 
 
 class InputError(ValueError):
@@ -40,6 +41,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     if near:
         return f"unknown {kind} {name!r}; did you mean {folded[near[0]]!r}?"
     return f"unknown {kind} {name!r}; " + (f"choose from {', '.join(names)}" if names else "there are none")
+
+
+def require_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def summary(error: BaseException, limit: int = 600) -> str:

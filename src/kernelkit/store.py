@@ -4,13 +4,14 @@ import contextlib
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from pydantic_core import from_json
 
-from kernelkit.errors import InputError
+from kernelkit.errors import InputError, require_type
 from kernelkit.table import tabulate
 
 FORMAT = 1
@@ -26,6 +27,7 @@ class Store:
     """With no path, it lives in memory."""
 
     def __init__(self, path: str | Path | None, create: bool = True) -> None:
+        require_type("store", path, str | PathLike | None, "a path")
         self.path = None if path is None else Path(path).expanduser()
         if self.path and not create and not self.path.is_file():
             raise InputError(f"there is no store at {self.path}")
@@ -107,6 +109,11 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+
+def cut_short(row: Mapping[str, Any], timeout: float) -> bool:
+    """Whether a stored trial timed out with less time than it would get now, and so deserves another go."""
+    return bool(row["status"] == "timeout" and row["timeout_s"] < timeout)
 
 
 def results(store: str | Path) -> pd.DataFrame:

@@ -25,6 +25,7 @@ ONES = torch.ones(4, 8)
         ("add", [ONES, ONES.to("meta")], {}, "b is on the device meta, but a is on cpu"),
         ("add", [ONES, 1.0], {}, "b must be a dense tensor, not float"),
         ("add", [ONES, ONES.to_sparse()], {}, "b must be a dense tensor, not torch.sparse_coo"),
+        ("relu", [ONES.cfloat().conj().imag], {}, "x is a lazily negated view; pass x.resolve_neg()"),
         ("add", [ONES], {}, "add takes (a, b), and b is missing"),
         ("softmax", [ONES, -1], {}, "options go by keyword"),
         ("rmsnorm", [ONES], {"esp": 0.1}, "unknown option 'esp'; did you mean 'eps'?"),

@@ -20,7 +20,7 @@ from kernelkit.fingerprint import fingerprint
 from kernelkit.operators import op
 from kernelkit.provenance import case_columns, case_identity, now
 from kernelkit.spec import Spec, registry
-from kernelkit.store import Store
+from kernelkit.store import Store, cut_short
 from kernelkit.sweeping.station import COMPILE_S, Station
 from kernelkit.sweeping.tasks import Job
 from kernelkit.table import tabulate
@@ -112,10 +112,8 @@ class _Bout:
 
 
 def _settled(rows: Sequence[Row], timeout: float) -> bool:
-    """A case runs again if it could not be set up, as on a full device, or timed out with less time than now."""
-    return bool(rows) and not any(
-        row["status"] == "error" or (row["status"] == "timeout" and row["timeout_s"] < timeout) for row in rows
-    )
+    """A case runs again if it could not be set up, as on a full device, or was cut short."""
+    return bool(rows) and not any(row["status"] == "error" or cut_short(row, timeout) for row in rows)
 
 
 def _append_history(table: pd.DataFrame, folder: Path) -> None:

@@ -54,14 +54,15 @@ def narrowed(run: Callable[..., Any], *tensors: torch.Tensor, **options: Any) ->
 
 @contextlib.contextmanager
 def faults(device: torch.device, validate: bool, *messages: str) -> Iterator[torch.Tensor]:
-    """A word for each message. Programs lower it, by `T.atomic_min`, to the first bad position, which `{}` shows."""
+    """A word for each of one or two messages. `T.atomic_min` lowers it to the first bad position, which `{}` shows."""
     if not validate:
         yield torch.empty(len(messages), dtype=torch.int32, device=device)
         return
     words = filled((len(messages),), INT_MAX, torch.int32, device)
     yield words
+    found = int(words.view(torch.int64 if len(messages) == 2 else torch.int32).item())  # One copy, of 2 µs, for both.
     for kind, message in enumerate(messages):
-        if (position := words[kind].item()) != INT_MAX:
+        if (position := found >> 32 * kind & INT_MAX) != INT_MAX:
             raise InputError(message.format(position))
 
 

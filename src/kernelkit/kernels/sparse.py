@@ -77,6 +77,7 @@ def row_product(layout: str, dtype: str, vector: int, threads: int, items: int) 
             own_cols, own_values = T.alloc_local((items,), "int32"), T.alloc_local((items,), dtype)
             factors, result = T.alloc_local((items, vector), dtype), T.alloc_local((vector,), dtype)
             totals = T.alloc_local((vector,), "float32")
+            first, count = T.alloc_var("int32"), T.alloc_var("int32")  # Inlined, they cost the simplifier 20 s.
             unit = T.cast(block, "int64") * threads + T.get_thread_binding()
             parts, stride = (width // vector, 1) if layout == "csr" else (1, height)
             if unit * vector < size:
@@ -86,13 +87,14 @@ def row_product(layout: str, dtype: str, vector: int, threads: int, items: int) 
                 if layout != "ell":  # noqa: SIM102
                     if low < 0 or high < low or high > N or T.truncmod(high - low, stride) != 0:
                         T.atomic_min(fault[0], T.Select(within(low, N + 1), mark + 1, mark))
-                first = T.min(T.max(low, 0), N)
-                count = T.truncdiv(T.min(T.max(high, first), N) - first, stride)
+                begin = T.min(T.max(low, 0), N)
+                count = T.truncdiv(T.min(T.max(high, begin), N) - begin, stride)
+                first = begin + T.truncmod(row, stride)
                 for v in T.unroll(vector):
                     totals[v] = 0.0
                 for turn in T.serial(T.ceildiv(count, items)):
                     for i in T.unroll(items):
-                        at = first + T.truncmod(row, stride) + T.min(turn * items + i, count - 1) * stride
+                        at = first + T.min(turn * items + i, count - 1) * stride
                         own_cols[i] = cols[at]
                         own_values[i] = values[at]
                     for i in T.unroll(items):
@@ -104,7 +106,7 @@ def row_product(layout: str, dtype: str, vector: int, threads: int, items: int) 
                             for v in T.unroll(vector):
                                 totals[v] += T.cast(own_values[i], "float32") * T.cast(factors[i, v], "float32")
                         elif turn * items + i < count and own_cols[i] >= K:
-                            T.atomic_min(fault[1], first + T.truncmod(row, stride) + (turn * items + i) * stride)
+                            T.atomic_min(fault[1], first + (turn * items + i) * stride)
                 for v in T.unroll(vector):
                     result[v] = totals[v]
                 for v in T.vectorized(vector):

@@ -45,6 +45,8 @@ def require_tensors(spec: Spec, given: Mapping[str, Any]) -> tuple[str, torch.de
             raise InputError(
                 f"{spec.name}: {name} must be a dense tensor, not {getattr(x, 'layout', type(x).__name__)}"
             )
+        if x.is_neg():
+            raise InputError(f"{spec.name}: {name} is a lazily negated view; pass {name}.resolve_neg()")
     found = {name: str(x.dtype).removeprefix("torch.") for name, x in given.items()}
     dtype = next((found[name] for name in given if spec.inputs[name].dtype == "inherit"), spec.op.dtypes[0])
     if dtype not in spec.op.dtypes:

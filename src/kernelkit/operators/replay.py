@@ -23,7 +23,7 @@ def kind_of_call(tensors: Tensors, schedule: Any, options: dict[str, Any]) -> tu
             kind.append(None)
         else:
             addresses.append(address := x.data_ptr())
-            kind += x.shape, x.stride(), x.dtype, x.device, address % ALIGNMENT, addresses.index(address)
+            kind += x.shape, x.stride(), x.dtype, x.device, x.is_neg(), address % ALIGNMENT, addresses.index(address)
     return tuple(kind)
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelkit.errors import InputError, unknown
+from kernelkit.errors import InputError, require_type, unknown
 from kernelkit.plots.canvas import INK, NORMAL, SMALL, NotebookFigure, date_axis, dress, legend, plain, prefixed
 from kernelkit.plots.rows import (
     SETTING,
@@ -36,6 +36,9 @@ def plot(table: pd.DataFrame, x: str, y: str = "tflops", ax: Axes | None = None)
     `x` is a dim, an option, a schedule knob or a column. Devices, modes, ops, dtypes, options and any
     dims that do not follow `x` get lines of their own.
     """
+    require_type("x", x, str, "one name")
+    require_type("y", y, str, "one name")
+    require_type("ax", ax, Axes | None, "matplotlib axes")
     everything = prepare(table)
     rows = ranked(everything[everything["status"] == "ok"])
     if rows.empty:

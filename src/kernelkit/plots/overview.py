@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelkit.errors import InputError
+from kernelkit.errors import InputError, require_type
 from kernelkit.plots.canvas import GREY, INK, NORMAL, SMALL, NotebookFigure, notice, plain
 from kernelkit.plots.rankings import draw_knobs, draw_ranking, draw_shares, schedules, share_rows
 from kernelkit.plots.roofs import draw_bandwidth, draw_roofline
@@ -23,6 +23,7 @@ def roofline(table: pd.DataFrame, ax: Axes | None = None) -> Figure:
     A sweep of one case also gets its ranking and its knobs; several cases get each one's share of the
     roofline. With `ax`, only the roofline is drawn, and the table must hold one device and mode.
     """
+    require_type("ax", ax, Axes | None, "matplotlib axes")
     rows = prepare(table)
     parts = settings(rows)
     if ax is None and parts:

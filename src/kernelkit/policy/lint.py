@@ -4,11 +4,12 @@ import functools
 import inspect
 from collections.abc import Iterator
 from itertools import groupby, pairwise, product
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from kernelkit.describing.declarations import kernel_names
-from kernelkit.errors import InputError
+from kernelkit.errors import InputError, require_type
 from kernelkit.hardware import Hardware, load_hardware
 from kernelkit.policy.rules import Policy
 from kernelkit.policy.verdicts import Audit, Node, Plan, audit, on_tensor_cores
@@ -54,6 +55,7 @@ def lint_rules(policy: Policy | None, hardware: str | Path, max_rows: int = 6553
     """An audit of every op, mode, weight format and row count that the policy covers, with no plan."""
     if not isinstance(policy, Policy | None):
         raise InputError("lint_rules takes a policy from load_policy or parse_policy, and then a hardware class")
+    require_type("max_rows", max_rows, Integral, "an integer")
     card, specs, nodes = load_hardware(hardware), registry.specs(), {}
     for rule in policy.require if policy else ():
         rows = range(rule.min_rows, max(max_rows, rule.min_rows) + 1)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from kernelkit import paths
-from kernelkit.errors import InputError, SpecError, unknown
+from kernelkit.errors import InputError, SpecError, require_type, unknown
 from kernelkit.spec.document import Node, read
 from kernelkit.spec.problem import Spec
 from kernelkit.spec.schema import Fault, File, Member, Op, Variant
@@ -27,6 +28,8 @@ def load_spec(path: str | Path, model: str | Path | None = None) -> Spec:
 
     `model` is the problem file whose `Model` is the reference. It is code, and runs when a case is built.
     """
+    require_type("path", path, str | PathLike, "a path")
+    require_type("model", model, str | PathLike | None, "a path")
     file = Path(path).expanduser()
     if file.suffix == ".py":
         if model is not None and _existing(model) != file.resolve():

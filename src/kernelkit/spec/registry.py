@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from kernelkit import paths
-from kernelkit.errors import InputError, SpecError, unknown
+from kernelkit.errors import InputError, SpecError, require_type, unknown
 from kernelkit.spec.document import MAX_BYTES
 from kernelkit.spec.loader import SHAPES, load_file, load_spec, own_root
 from kernelkit.spec.problem import Spec
@@ -29,7 +29,8 @@ def specs() -> dict[str, Spec]:
 
 def find(name: str) -> Spec:
     """Parses only the files that can declare the op. If one of those is broken, that is the error."""
-    as_key = re.compile(rf"""\bops["']?\s*:.*[\s{{,]["']?{re.escape(str(name))}["']?\s*[:,}}]""".encode(), re.DOTALL)
+    require_type("an op's name", name, str, "text")
+    as_key = re.compile(rf"""\bops["']?\s*:.*[\s{{,]["']?{re.escape(name)}["']?\s*[:,}}]""".encode(), re.DOTALL)
     for root in paths.roots():
         likely = [path for path in files(root) if path.stem == name or as_key.search(_head(path))]
         found = [spec for path in likely for spec in _ops(path) if spec.name == name]

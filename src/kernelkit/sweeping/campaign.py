@@ -13,7 +13,7 @@ from kernelkit.cases import canonical
 from kernelkit.contest import Row
 from kernelkit.fingerprint import fingerprint
 from kernelkit.provenance import case_columns, case_identity, now
-from kernelkit.store import Store
+from kernelkit.store import Store, cut_short
 from kernelkit.sweeping.search import Schedule, Strategy
 from kernelkit.sweeping.station import Site
 from kernelkit.sweeping.tasks import Contender, Job
@@ -73,9 +73,9 @@ class Campaign:
         return self.rows[tag, schedule]
 
     def _recall(self, contender: Contender) -> bool:
-        """Takes a trial from the store, unless it timed out with less time than it gets now, or is another baseline."""
+        """Takes a trial from the store, unless it was cut short or is another baseline."""
         row = self.store.get(self.key, *self._name(contender))
-        if row is None or (row["status"] == "timeout" and row["timeout_s"] < self.budget.timeout):
+        if row is None or cut_short(row, self.budget.timeout):
             return False
         if isinstance(contender, str) and row["fingerprint"] != fingerprint(self.job.baselines[contender]):
             return False
