@@ -1,12 +1,15 @@
-"""A warm call skips the op's front, and must still give what the first call of its kind gave."""
+"""A warm call skips the op's host code, and must still give what the first call of its kind gave."""
 
 import dataclasses
 
 import pytest
 import torch
 import torch.nn.functional as F
+import tvm_ffi
 
 import kernelkit as kk
+from kernelkit.compiler.launcher import Launcher, View
+from kernelkit.errors import InputError
 from kernelkit.operators.operator import Operator
 
 CALLS = {
@@ -45,15 +48,35 @@ def test_another_option_or_stride_is_another_kind_of_call(device):
                 assert torch.equal(axpy(x, other, alpha=alpha), alpha * x + other)
 
 
-@pytest.mark.parametrize(("pure", "expected"), [(True, 1), (False, 3)])
-def test_only_a_pure_front_is_skipped(pure, expected):
+@pytest.mark.parametrize(("replayable", "expected"), [(True, 1), (False, 3)])
+def test_host_code_is_skipped_only_where_the_kernel_allows_it(replayable, expected, device):
     relu, seen = Operator(kk.op("relu").spec), []
 
     def front(run, x):
         seen.append(x)
         return run(x.view(-1)).view(x.shape)
 
-    relu._kernel = dataclasses.replace(relu._kernel, front=front, pure_front=pure)
-    for x in torch.randn(3, 4, 8):
+    relu._kernels = [dataclasses.replace(relu._kernels[0], front=front, replayable=replayable)]
+    for x in draw((3, 4, 8), device):
         assert torch.equal(relu(x), x.relu())
     assert len(seen) == expected
+
+
+def test_a_warm_call_still_validates(device):
+    logits, labels = draw((4, 8), device), torch.zeros(4, dtype=torch.int64, device=device)
+    for _ in range(2):
+        kk.op("cross_entropy")(logits, labels)
+    with pytest.raises(InputError, match="4 of the labels are out of the range"):
+        kk.op("cross_entropy")(logits, labels + 8)
+
+
+def test_a_native_function_gets_the_views_and_scalars_that_were_bound():
+    """The path that CUDA programs take, here with a function that needs no GPU."""
+    seen = []
+
+    def note(*args):
+        seen.extend((str(a.dtype), a.shape, a.strides) if isinstance(a, tvm_ffi.Tensor) else a for a in args)
+
+    arguments = [View(2, (2, 2), (1, 4)), 2**40, View(0, (24,), (1,)), 0.5, View(0, (), ())]
+    Launcher(tvm_ffi.convert(note), torch.device("cpu")).bind(arguments)(torch.ones(2, 3, 4), None, torch.arange(8))
+    assert seen == [("int64", (2, 2), (1, 4)), 2**40, ("float32", (24,), (1,)), 0.5, ("float32", (), ())]

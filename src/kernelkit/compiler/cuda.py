@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import tvm_ffi
 from tilelang import tvm
 from tilelang.backend.module import create_backend_context
@@ -121,14 +120,6 @@ def build(func: tirx.PrimFunc, configs: dict[str, Any], target: Target, into: Ar
     into.record(launches)
 
 
-def load(artifact: Artifact, device: torch.device) -> Callable[..., None]:
-    """The launcher checks its arguments itself, and launches on torch's current stream."""
-    launch = tvm.runtime.load_module(str(artifact.library)).main
-    if torch.cuda.device_count() == 1:
-        return launch
-
-    def launch_there(*args: Any) -> None:
-        with torch.cuda.device(device):
-            launch(*args)
-
-    return launch_there
+def load(artifact: Artifact) -> Callable[..., None]:
+    """The function checks its arguments itself, and launches on torch's current stream."""
+    return tvm.runtime.load_module(str(artifact.library)).main

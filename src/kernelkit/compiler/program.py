@@ -19,6 +19,7 @@ from tvm import tirx
 from kernelkit import paths
 from kernelkit.compiler import cpu, cuda
 from kernelkit.compiler.artifact import Artifact, run_compiler
+from kernelkit.compiler.launcher import Launcher
 from kernelkit.compiler.signature import Signature, evaluate
 from kernelkit.errors import CompileError, InputError, summary
 from kernelkit.targets import Target, target_of
@@ -76,8 +77,8 @@ class Program:
             if device.type not in ("cpu", "cuda"):
                 raise InputError(f"{self.signature.name} runs on the CPU or a CUDA device, not on {device}")
             artifact = self.build(target_of(device))
-            on_cpu = device.type == "cpu"
-            self._launchers[device] = cpu.load(artifact, self.signature) if on_cpu else cuda.load(artifact, device)
+            function = cpu.load(artifact, self.signature) if device.type == "cpu" else cuda.load(artifact)
+            self._launchers[device] = Launcher(function, device)
         return self._launchers[device]
 
     def bind(self, *inputs: Any) -> Callable[..., Any]:
@@ -90,22 +91,20 @@ class Program:
         values = self.signature.match(inputs, [param for i, param in enumerate(params) if i not in places])
         device = _device_of(inputs)
         launch = self.launcher(device)
-        outputs = []
-        for i in sorted(places):
-            shape = tuple(evaluate(n, values) for n in params[i].shape or ())
-            outputs.append((i, shape, torch.empty(shape, device="meta").stride(), params[i].torch_dtype))
-        _, only_shape, only_strides, only_dtype = outputs[0]
+        outputs = [
+            (i, [evaluate(n, values) for n in params[i].shape or ()], params[i].torch_dtype) for i in sorted(places)
+        ]
+        _, only_shape, only_dtype = outputs[0]
 
         def one_last_output(*args: Any) -> torch.Tensor:
-            # torch parses these arguments a microsecond faster than those of `empty`.
-            output = torch.empty_strided(only_shape, only_strides, dtype=only_dtype, device=device)
+            output = torch.empty(only_shape, dtype=only_dtype, device=device)
             launch(*args, output)
             return output
 
         def any_outputs(*args: Any) -> Any:
             full = list(args)
-            for index, shape, strides, dtype in outputs:
-                full.insert(index, torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            for index, shape, dtype in outputs:
+                full.insert(index, torch.empty(shape, dtype=dtype, device=device))
             launch(*full)
             return tuple(full[i] for i in places) if len(places) > 1 else full[places[0]]
 

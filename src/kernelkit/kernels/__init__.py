@@ -33,16 +33,16 @@ class Kernel:
     applies: Callable[..., bool] | None = None
     """Where this says no, the next entry of `kernel_map` is taken."""
     front: Callable[..., Any] | None = None
-    """`front(run, *tensors, **options)` views the caller's tensors in the spec's shapes, and calls `run`.
-
-    `run(*views, served_by=function)` hands the views to `function` in place of this kernel.
-    """
+    """`front(run, *tensors, **options)` views the caller's tensors in the spec's shapes, and calls `run`."""
     identity: float | None = 0
     """What fills the outputs when an input is empty, as a sum over nothing is 0. None makes that an error."""
     stages: Callable[..., Mapping[str, Any]] | None = None
     """For an op made of other ops: the case of each, by the stage's name."""
-    pure_front: bool = False
-    """The front goes by options, shapes, strides, dtypes and alignment alone, so a warm call may skip it."""
+    replayable: bool = False
+    """The host code, of front and factory, reads no data and only views, allocates and launches programs.
+
+    Where a call then comes down to one launch, later calls with such tensors and options skip that code.
+    """
 
 
 def call_with(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:

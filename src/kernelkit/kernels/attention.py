@@ -146,4 +146,4 @@ def front(run: Callable[..., torch.Tensor], q: torch.Tensor, k: torch.Tensor, v:
     return run(q, k, v, **options)
 
 
-ATTENTION = Kernel(attention, space, default, front=front, pure_front=True)
+ATTENTION = Kernel(attention, space, default, front=front, replayable=True)

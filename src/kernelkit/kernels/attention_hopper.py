@@ -238,4 +238,4 @@ def applies(D: int, dtype: str) -> bool:
     return dtype != "float32" and D % 8 == 0
 
 
-ATTENTION = Kernel(attention, space, default, applies)
+ATTENTION = Kernel(attention, space, default, applies, replayable=True)

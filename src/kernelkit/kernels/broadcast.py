@@ -54,21 +54,15 @@ def _plan(
     spans = [(1 + sum((size - 1) * along[i] for size, along in axes),) for i in range(len(layouts))]
     strides = [(plane // V**step, row // V**step) for plane, row, step in zip(planes, rows, steps, strict=True)]
 
-    count = shape.numel()
-
-    def launch(factors: Sequence[float], *memories: torch.Tensor) -> torch.Tensor:
-        y = torch.empty(count, dtype=dtype, device=(device := memories[0].device))
+    def run(tensors: Sequence[torch.Tensor], factors: Sequence[float]) -> torch.Tensor:
+        y = torch.empty(shape, dtype=dtype, device=tensors[0].device)
         arguments: list[Any] = []
-        for x, stride in zip(memories, strides, strict=True):
-            arguments += (x, *stride)
-        program.launcher(device)(*arguments, height, width // V, *factors, y)
+        for x, span, stride in zip(tensors, spans, strides, strict=True):
+            arguments += (x.as_strided(span, (1,)), *stride)
+        program.launcher(y.device)(*arguments, height, width // V, *factors, y.view(-1))
         return y
 
-    def serve(run: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor], factors: Sequence[float]) -> Any:
-        memories = [x.as_strided(span, (1,)) for x, span in zip(tensors, spans, strict=True)]
-        return run(*memories, served_by=functools.partial(launch, factors)).view(shape)
-
-    return shape, serve
+    return shape, run
 
 
 def broadcast(
@@ -85,7 +79,7 @@ def broadcast(
             layouts = [(x.shape, x.stride(), x.data_ptr() % ALIGNMENT) for x in tensors]
             shape, strided = _plan(expression, len(scalars), x.dtype, *layouts)
             if strided:
-                return strided(run, tensors, scalars)
+                return strided(tensors, scalars)
             tensors = tuple(x.expand(shape) for x in tensors)
             break
     if len(shape) == 1:

@@ -7,7 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -106,7 +106,7 @@ def arguments(
 
 
 GETT, TGETT, TTGT, GETT_HOPPER, TGETT_HOPPER, TTGT_HOPPER = (
-    replace(specialize(kernel, functools.partial(arguments, *turns), functools.partial(front, *turns)), pure_front=True)
+    specialize(kernel, functools.partial(arguments, *turns), functools.partial(front, *turns))
     for kernel in (gemm.MATMUL, gemm_hopper.MATMUL)
     for turns in ((False, False), (True, False), (True, True))
 )

@@ -100,4 +100,4 @@ def default(M: int, N: int, dtype: str, target: Target, B: int = 1, tf32: bool =
     return {"block_m": side, "block_n": side, "block_k": 32, "stages": stages, "threads": 128}
 
 
-MATMUL = Kernel(matmul, space, default)
+MATMUL = Kernel(matmul, space, default, replayable=True)

@@ -248,4 +248,4 @@ def applies(dtype: str) -> bool:
     return dtype != "float32"
 
 
-MATMUL = Kernel(matmul, space, default, applies)
+MATMUL = Kernel(matmul, space, default, applies, replayable=True)

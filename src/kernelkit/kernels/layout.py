@@ -77,4 +77,4 @@ def default(dtype: str) -> Schedule:
     return {"tile_m": side, "tile_n": side, "threads": 256}
 
 
-TRANSPOSE = Kernel(transpose, space, default)
+TRANSPOSE = Kernel(transpose, space, default, replayable=True)

@@ -1,7 +1,6 @@
 """`linear`: the GEMM with a bias and an activation as its epilogue."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,6 +38,5 @@ def front(
     return y.view(*x.shape[:-1], y.shape[1])
 
 
-LINEAR, LINEAR_HOPPER = (
-    replace(specialize(kernel, arguments, front), pure_front=True) for kernel in (gemm.MATMUL, gemm_hopper.MATMUL)
-)
+LINEAR = specialize(gemm.MATMUL, arguments, front)
+LINEAR_HOPPER = specialize(gemm_hopper.MATMUL, arguments, front)

@@ -198,9 +198,13 @@ def as_words(run: Run, *tensors: torch.Tensor | None, **options: Any) -> torch.T
     return run(*[x if x is None or x.dtype == torch.int32 else x.view(torch.int32) for x in tensors], **options)
 
 
-PHILOX = Kernel(partial(generate, Generator(philox_rounds, 4, 4)), space, default, front=as_words)
-THREEFRY = Kernel(partial(generate, Generator(threefry_rounds, 2, 2)), space, default, front=as_words)
-SQUARES = Kernel(partial(generate, Generator(squares_rounds, 2, 1)), space, default, front=as_words)
-PHILOX_KEY_SPLIT = Kernel(philox_key_split, space, default, front=as_words)
-PHILOX_KEY_UNIFORM = Kernel(philox_per_key, space, default, front=as_words)
-PHILOX_KEY_COUNTER_UNIFORM = Kernel(philox_key_counter_uniform, space, default, front=as_words)
+def _kernel(factory: Callable[..., Any]) -> Kernel:
+    return Kernel(factory, space, default, front=as_words, replayable=True)
+
+
+PHILOX = _kernel(partial(generate, Generator(philox_rounds, 4, 4)))
+THREEFRY = _kernel(partial(generate, Generator(threefry_rounds, 2, 2)))
+SQUARES = _kernel(partial(generate, Generator(squares_rounds, 2, 1)))
+PHILOX_KEY_SPLIT = _kernel(philox_key_split)
+PHILOX_KEY_UNIFORM = _kernel(philox_per_key)
+PHILOX_KEY_COUNTER_UNIFORM = _kernel(philox_key_counter_uniform)

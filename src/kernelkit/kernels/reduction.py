@@ -69,7 +69,7 @@ class Reduction:
         return run(dense(x.permute(*kept, *axes)).view(math.prod(shape), -1), dim=1).view(shape)
 
     def kernel(self) -> Kernel:
-        return Kernel(self.factory, space, default, front=self.front, pure_front=True)
+        return Kernel(self.factory, space, default, front=self.front, replayable=True)
 
 
 def space(N: int, dim: Dim, target: Target) -> list[Schedule]:

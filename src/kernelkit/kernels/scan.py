@@ -101,4 +101,4 @@ def last_axis(run: Callable[..., torch.Tensor], x: torch.Tensor, **options: Any)
     return run(dense(x).view(x.shape[:-1].numel(), x.shape[-1]), **options).view(x.shape)
 
 
-PREFIX_SUM = Kernel(prefix_sum, space, default, front=last_axis, pure_front=True)
+PREFIX_SUM = Kernel(prefix_sum, space, default, front=last_axis, replayable=True)

@@ -64,4 +64,4 @@ def padded(run: Callable[..., torch.Tensor], x: torch.Tensor, weights: torch.Ten
     return run(x, weights, **options)
 
 
-STENCIL = Kernel(stencil, space, default, front=padded)
+STENCIL = Kernel(stencil, space, default, front=padded, replayable=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ import torch
 from kernelkit.candidates import candidate, case_values
 from kernelkit.cases import Case
 from kernelkit.cases.from_spec import kernel_map
+from kernelkit.compiler.launcher import watching
 from kernelkit.devices import Device, resolve
 from kernelkit.dtypes import dtype_name
 from kernelkit.errors import InputError, unknown
 from kernelkit.kernels import Kernel, Schedule, call_with, load_kernel
 from kernelkit.operators import library
 from kernelkit.operators.plan import Choice, case_of, choose, plan, require_tensors
-from kernelkit.operators.replay import Served, Tensors, kind_of_call, replay
+from kernelkit.operators.replay import Tensors, kind_of_call, replay
 from kernelkit.schedules import as_schedule
 from kernelkit.spec import Spec
 from kernelkit.targets import target_of
@@ -40,9 +42,9 @@ class Operator:
         assert spec.op
         self.spec, self.name, self.__doc__ = spec, spec.name, spec.description
         self._names, self._defaults = tuple(spec.inputs), dict(spec.op.options)
+        self._options = set(self._defaults)
         self._takes_dtype = spec.takes_dtype  # torch.compile cannot trace into the spec.
-        entries = kernel_map(spec, spec.op).values()
-        self._entry = next(reversed(entries), None) if spec.op.status == "implemented" else None
+        self._entries = list(kernel_map(spec, spec.op).values()) if spec.op.status == "implemented" else []
         self._plans: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._replays: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
         self._registered = library.register(spec, self._eager)
@@ -62,7 +64,7 @@ class Operator:
 
     def stages(self, case: Case) -> dict[str, Case]:
         """The cases of the ops that this one is made of, by name. Each can be timed or swept alone."""
-        stages = load_kernel(self._entry).stages if self._entry else None
+        stages = self._kernels[-1].stages if self._entries else None
         return call_with(stages, case_values(case)) if stages else {self.name: case}
 
     def explain(self, *case_or_tensors: Any, device: Device = None, **options: Any) -> Choice:
@@ -73,14 +75,14 @@ class Operator:
             tensors = self._positional(case_or_tensors, options)
             _, where = require_tensors(self.spec, self._given(tensors))
             try:
-                self._front(self._stop_at_case, tensors, options)
+                self._front(self._stop_at_case, *tensors, **options)
                 raise InputError(f"{self.name} runs no kernel of its own for these tensors")
             except _Reached as reached:
                 case = reached.args[0]
         return choose(candidate(case, None, target_of(where)), where)
 
     def __call__(self, *tensors: Any, schedule: Any = None, **options: Any) -> Any:
-        if options or len(tensors) != len(self._names):
+        if len(tensors) != len(self._names) or (options and not self._options.issuperset(options)):
             tensors = self._positional(tensors, options)
         if torch.compiler.is_compiling():
             return self._registered(tensors, schedule, options)
@@ -107,52 +109,52 @@ class Operator:
         return {name: x for name, x in zip(self._names, tensors, strict=True) if x is not None}
 
     @functools.cached_property
-    def _kernel(self) -> Kernel:
-        if self._entry is None:
+    def _kernels(self) -> list[Kernel]:
+        if not self._entries:
             raise InputError(f"{self.name} is planned, and has no kernel yet")
-        return load_kernel(self._entry)
+        return [load_kernel(entry) for entry in self._entries]
 
-    def _front(self, run: Callable[..., Any], tensors: Tensors, options: dict[str, Any]) -> Any:
-        return front(run, *tensors, **options) if (front := self._kernel.front) else run(*tensors, **options)
+    @functools.cached_property
+    def _front(self) -> Callable[..., Any]:
+        return self._kernels[-1].front or (lambda run, *tensors, **options: run(*tensors, **options))
 
     def _eager(self, tensors: Tensors, schedule: Any, options: dict[str, Any]) -> Any:
-        """A warm call costs one look-up, the front's views, the allocation and the launch."""
+        """A warm call that can be replayed costs one look-up, the allocation and the launch."""
         if schedule is not None:
             schedule = as_schedule(schedule)
         try:
             kind = kind_of_call(tensors, schedule, options)
-        except (AttributeError, RuntimeError):  # One is no dense tensor.
+        except (AttributeError, RuntimeError):  # One of them is no dense tensor.
             require_tensors(self.spec, self._given(tensors))
             raise
         if repeat := self._replays.get(kind):
-            return repeat(*tensors)
+            return repeat(tensors)
         if kind in self._replays:
-            return self._serve(tensors, schedule, options)[0]
+            return self._through_front(tensors, schedule, options)
         require_tensors(self.spec, self._given(tensors))  # Before the front, which may then trust its tensors.
-        result, calls = self._serve(tensors, schedule, options)
-        pure = self._kernel.pure_front or not self._kernel.front
-        _remember(self._replays, kind, replay(tensors, calls[0], result) if pure and len(calls) == 1 else None)
+        with watching() if all(kernel.replayable for kernel in self._kernels) else nullcontext([]) as launches:
+            result = self._through_front(tensors, schedule, options)
+        _remember(self._replays, kind, replay(tensors, *launches[0], result) if len(launches) == 1 else None)
         return result
 
-    def _serve(self, tensors: Tensors, schedule: Schedule | None, options: dict[str, Any]) -> tuple[Any, list[Served]]:
-        """The result, and the calls that the front made for it."""
-        calls: list[Served] = []
+    def _through_front(self, tensors: Tensors, schedule: Schedule | None, options: dict[str, Any]) -> Any:
+        """A front may serve a call with another program, to which the schedule does not apply."""
+        if schedule is None:
+            return self._front(self._run, *tensors, **options)
         applied = False
 
-        def run(*viewed: Any, served_by: Callable[..., Any] | None = None, **values: Any) -> Any:
+        def run(*viewed: Any, **values: Any) -> Any:
             nonlocal applied
-            applied |= served_by is None
-            function, present = served_by or self._plan(viewed, schedule, values), [x for x in viewed if x is not None]
-            calls.append(Served(function, present, function(*present)))
-            return calls[-1].result
+            applied = True
+            return self._run(*viewed, schedule=schedule, **values)
 
-        result = self._front(run, tensors, options)
+        result = self._front(run, *tensors, **options)
         if schedule and not applied and all(x is None or x.numel() for x in tensors):
             raise InputError(
                 f"{self.name}: schedule= does not apply to this call, which another program serves, as one does "
                 "for tensors that broadcast. Leave it out, or pass contiguous tensors in the spec's shapes"
             )
-        return result, calls
+        return result
 
     def _case(self, tensors: Tensors, options: dict[str, Any]) -> tuple[Case, torch.device]:
         given = self._given(tensors)
@@ -163,16 +165,13 @@ class Operator:
             raise InputError(f"{self.name} needs the option {name}=")
         return case_of(self.spec, given, values.pop("dtype", dtype), values), device
 
-    def _stop_at_case(self, *tensors: Any, served_by: Any = None, **options: Any) -> Any:
-        if served_by:
-            return served_by(*tensors)
+    def _stop_at_case(self, *tensors: Any, **options: Any) -> None:
         raise _Reached(self._case(tensors, options)[0])
 
-    def _plan(self, tensors: Tensors, schedule: Schedule | None, options: dict[str, Any]) -> Callable[..., Any]:
-        """For tensors in the spec's shapes."""
-        if (kind := kind_of_call(tensors, schedule, options)) in self._plans:
-            return self._plans[kind]
-        case, device = self._case(tensors, options)
-        function = plan(self.spec, case, [x for x in tensors if x is not None], device, schedule)
-        _remember(self._plans, kind, function)
-        return function
+    def _run(self, *tensors: Any, schedule: Any = None, **options: Any) -> Any:
+        """Takes tensors in the spec's shapes."""
+        kind, present = kind_of_call(tensors, schedule, options), [x for x in tensors if x is not None]
+        if (run := self._plans.get(kind)) is None:
+            case, device = self._case(tensors, options)
+            _remember(self._plans, kind, run := plan(self.spec, case, present, device, schedule))
+        return run(*present)

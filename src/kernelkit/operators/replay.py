@@ -1,13 +1,12 @@
-"""Repeats what a front did for one call, so that later calls of its kind skip the front's Python."""
+"""Where a call came down to one launch, later calls of its kind repeat that launch and skip the Python around it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from operator import methodcaller
 from typing import Any
 
 import torch
 
 from kernelkit import winners
+from kernelkit.compiler.launcher import Launcher, View
 from kernelkit.kernels.pack import ALIGNMENT
 
 Tensors = tuple[Any, ...]
@@ -15,56 +14,39 @@ Tensors = tuple[Any, ...]
 
 
 def kind_of_call(tensors: Tensors, schedule: Any, options: dict[str, Any]) -> tuple[Any, ...]:
-    """All that a front or a plan may go by. Of addresses, that is their alignment and which of them are the same."""
-    kind: list[Any] = [winners.revision, repr(options) if options else "", schedule is not None and repr(schedule)]
+    """All that a plan or a replay may go by. Of addresses, that is their alignment and which of them are the same."""
+    kind: tuple[Any, ...] = (winners.revision, repr(options) if options else "", schedule is None or repr(schedule))
     addresses = []
     for x in tensors:
         if x is None:
-            kind.append(None)
+            kind += (None,)
         else:
-            addresses.append(address := x.data_ptr())
-            kind += x.shape, x.stride(), x.dtype, x.device, x.is_neg(), address % ALIGNMENT, addresses.index(address)
-    return tuple(kind)
+            addresses.append(at := x.data_ptr())
+            kind += x.shape, x.is_contiguous() or x.stride(), x.dtype, x.device, x.is_neg(), at % ALIGNMENT
+    return kind if len({*addresses}) == len(addresses) else (*kind, *map(addresses.index, addresses))
 
 
-@dataclass(frozen=True)
-class Served:
-    """One call that a front made."""
-
-    function: Callable[..., Any]
-    arguments: list[torch.Tensor]
-    result: Any
-
-
-def _is_view(view: Any, x: Any) -> bool:
-    tensors = isinstance(view, torch.Tensor) and isinstance(x, torch.Tensor)
-    return tensors and view.numel() > 0 and (view.data_ptr(), view.dtype) == (x.data_ptr(), x.dtype)
-
-
-def _viewer(view: torch.Tensor, x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """The cheapest call that makes `view` of a tensor that lies as `x` does. None if `x` will do."""
-    if (view.shape, view.stride()) == (x.shape, x.stride()):
+def replay(tensors: Tensors, launcher: Launcher, args: tuple[Any, ...], result: Any) -> Callable[..., Any] | None:
+    """From such `tensors` to such a `result`, if the launch took nothing but scalars and views of these."""
+    if not isinstance(result, torch.Tensor) or not result.is_contiguous():
         return None
-    if view.dim() and view.numel() == x.numel() and view.is_contiguous() and x.is_contiguous():
-        return methodcaller("view", *view.shape)
-    return methodcaller("as_strided", tuple(view.shape), view.stride())
-
-
-def replay(tensors: Tensors, served: Served, result: Any) -> Callable[..., Any] | None:
-    """A function from such `tensors` to such a `result`, unless the front copied or made a tensor on the way."""
-    steps = []
-    for view in served.arguments:
-        sources = [index for index, x in enumerate(tensors) if _is_view(view, x)]
-        if not sources:
-            return None
-        source = next((index for index in sources if tensors[index] is view), sources[0])
-        steps.append((source, _viewer(view, tensors[source])))
-    if result is not served.result and not _is_view(result, served.result):
+    starts = [None if x is None else (x.data_ptr(), x.dtype) for x in (*tensors, result)]
+    if starts[-1] in starts[:-1] or not all(x is None or x.numel() for x in (*tensors, result)):
         return None
-    function, last = served.function, None if result is served.result else _viewer(result, served.result)
+    arguments = []
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            start = (arg.data_ptr(), arg.dtype)
+            if start not in starts or (start == starts[-1] and arg.numel() != result.numel()):
+                return None
+            arg = View(starts.index(start), tuple(arg.shape), arg.stride())
+        arguments.append(arg)
+    launch, shape, strides = launcher.bind(arguments), tuple(result.shape), result.stride()
+    dtype, device = result.dtype, result.device
 
-    def repeat(*given: Any) -> Any:
-        made = function(*[viewer(given[index]) if viewer else given[index] for index, viewer in steps])
-        return last(made) if last else made
+    def repeat(given: Tensors) -> torch.Tensor:
+        output = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # A microsecond faster than `empty`.
+        launch(*given, output)
+        return output
 
-    return repeat if last or steps != [(index, None) for index in range(len(tensors))] else function
+    return repeat
