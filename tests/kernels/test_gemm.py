@@ -77,8 +77,8 @@ def test_every_cpu_schedule_is_right():
 @pytest.mark.gpu
 @pytest.mark.parametrize("index", range(0, 36, 4))
 def test_hopper_schedules_are_right(index, hopper):
-    """Every tile, cluster and kind of split. With few blocks, each takes several tiles."""
-    a, b = integers(600, 456, device=hopper), integers(456, 520, device=hopper)
+    """Every tile, cluster and kind of split. Each block takes several tiles, and K is long enough to `lead`."""
+    a, b = integers(600, 904, device=hopper), integers(904, 520, device=hopper)
     schedule = gemm_hopper.space(600, 520, H100)[index]
     assert torch.equal(kk.op("matmul")(a, b, schedule=schedule | {"blocks": 4}), product(a, b))
 

@@ -1,6 +1,7 @@
 """A warm call skips the op's host code, and must still give what the first call of its kind gave."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import kernelkit as kk
 from kernelkit.compiler.launcher import Launcher, View
 from kernelkit.errors import InputError
 from kernelkit.operators.operator import Operator
+from kernelkit.operators.replay import kind_of_call
 
 CALLS = {
     "flattened": ("add", [(3, 4, 8), (3, 4, 8)], {}, torch.add),
@@ -80,3 +82,13 @@ def test_a_native_function_gets_the_views_and_scalars_that_were_bound():
     arguments = [View(2, (2, 2), (1, 4)), 2**40, View(0, (24,), (1,)), 0.5, View(0, (), ())]
     Launcher(tvm_ffi.convert(note), torch.device("cpu")).bind(arguments)(torch.ones(2, 3, 4), None, torch.arange(8))
     assert seen == [("int64", (2, 2), (1, 4)), 2**40, ("float32", (24,), (1,)), 0.5, ("float32", (), ())]
+
+
+def test_calls_are_of_one_kind_only_if_their_tensors_lie_alike():
+    x, y = torch.ones(2, 64), torch.ones(2, 64)
+    shifted, wide = torch.ones(129)[1:].view(2, 64), torch.ones(2, 128)[:, :64]
+    calls = [(x, y), (x, x), (x, None), (None, x), (x,), (x, y.int()), (x, y.view(64, 2)), (x, shifted), (x, wide)]
+    assert len({kind_of_call(tensors, None, {}) for tensors in calls}) == len(calls)
+    assert kind_of_call((x, y), None, {}) == kind_of_call((y, x), None, {})
+    with pytest.raises(TypeError, match="expected a tensor"):
+        kind_of_call((SimpleNamespace(is_neg=bool),), None, {})

@@ -19,7 +19,8 @@ from kernelkit import paths
 from kernelkit.compiler import cpu
 from kernelkit.compiler.artifact import run_compiler
 
-_WATCHED: ContextVar[list[tuple["Launcher", tuple[Any, ...]]] | None] = ContextVar("watched", default=None)
+Launches = list[tuple["Launcher", tuple[Any, ...]]]
+_WATCHED: ContextVar[Launches | None] = ContextVar("watched", default=None)
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,18 @@ class View:
 
 
 @functools.cache
-def _call_with_views() -> tvm_ffi.Function:
-    source = Path(__file__).with_name("views.cc")
+def native(name: str) -> tvm_ffi.Function:
+    """A function of calls.cc, which is compiled on first use."""
+    source = Path(__file__).with_name("calls.cc")
     key = hashlib.sha256(repr((source.read_text(), tvm_ffi.__version__, platform.machine())).encode()).hexdigest()[:32]
-    if not (library := paths.cache() / "programs" / f"views-{key}.so").exists():
+    if not (library := paths.cache() / "programs" / f"calls-{key}.so").exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         includes = [f"-I{folder}" for folder in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
         with tempfile.TemporaryDirectory(prefix="draft-", dir=library.parent) as folder:
             draft = Path(folder, library.name)
             run_compiler(cpu.toolchain(), "-O2", "-std=c++17", "-fPIC", "-shared", *includes, source, "-o", draft)
             draft.replace(library)
-    return tvm_ffi.load_module(str(library)).call_with_views
+    return tvm_ffi.load_module(str(library))[name]
 
 
 def _with_views(function: tvm_ffi.Function, arguments: Sequence[Any]) -> Callable[..., None]:
@@ -52,7 +54,7 @@ def _with_views(function: tvm_ffi.Function, arguments: Sequence[Any]) -> Callabl
         words += (
             [len(scalars) + a.source, len(a.shape), *a.shape, *a.strides] if isinstance(a, View) else [next(places), -1]
         )
-    return functools.partial(_call_with_views(), function, tvm_ffi.Shape(tuple(words)), *scalars)
+    return functools.partial(native("call_with_views"), function, tvm_ffi.Shape(tuple(words)), *scalars)
 
 
 def _on(device: torch.device, function: Callable[..., None]) -> Callable[..., None]:
@@ -91,9 +93,9 @@ class Launcher:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[list[tuple[Launcher, tuple[Any, ...]]]]:
+def watching() -> Iterator[Launches]:
     """Collects the launches that this thread makes meanwhile, with their arguments."""
-    launches: list[tuple[Launcher, tuple[Any, ...]]] = []
+    launches: Launches = []
     token = _WATCHED.set(launches)
     try:
         yield launches

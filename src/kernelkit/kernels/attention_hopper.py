@@ -230,7 +230,8 @@ def default(B: int, H: int, S: int, D: int, causal: bool, target: Target) -> Sch
     block_m = 192 if D <= 64 and S >= 1024 and not causal else 128
     if S <= 64 or 2 * B * H * -(-S // block_m) <= target.sms:
         block_m = 64
-    return _schedule(block_m, 128 if D <= 128 else 64, 4 if D <= 64 else 2, False, target)
+    q_in_registers = block_m == 128 and 64 < D <= 128  # With a third warpgroup, it would spill.
+    return _schedule(block_m, 128 if D <= 128 else 64, 4 if D <= 64 else 2, q_in_registers, target)
 
 
 def applies(D: int, dtype: str) -> bool:

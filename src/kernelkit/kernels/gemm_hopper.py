@@ -27,10 +27,14 @@ from kernelkit.targets import Target
 def persistent_matmul(
     batch: tuple[int, ...], M: int, N: int, K: int, dtype: str,
     block_m: int, block_n: int, block_k: int, stages: int, cluster_m: int, cluster_n: int, splits: int,
-    blocks: int, band: int,
+    blocks: int, band: int, lead: int,
     transpose_a: bool, transpose_b: bool, epilogue: Epilogue,
 ) -> PrimFunc:  # fmt: skip
-    """The rows of `a` and `b` come padded to a multiple of 16 bytes."""
+    """The rows of `a` and `b` come padded to a multiple of 16 bytes.
+
+    The second warpgroup lets the first take a tile's last `lead` steps before it. Each then has the tensor cores
+    while the other is in its epilogue.
+    """
     a_shape, a_tile = ((K, padded(M)), (block_k, block_m)) if transpose_a else ((M, padded(K)), (block_m, block_k))
     b_shape, b_tile = ((N, padded(K)), (block_n, block_k)) if transpose_b else ((K, padded(N)), (block_k, block_n))
     c_shape, c_dtype = ((splits, *batch, M, N), "float32") if splits > 1 else ((*batch, M, N), dtype)
@@ -41,6 +45,8 @@ def persistent_matmul(
     staged, part_n = splits == 1 and padded(N) == N, min(64, block_n, 8192 // block_m)
     # TMA is slow to make zeros. Rows of `a` that are left unloaded only reach rows of `c` that are never stored.
     a_box = a_tile if transpose_a or block_m <= M else (padded(M), 64)
+    # The group that waits still holds a stage, and the other must find all of its steps in the rest.
+    lead = max(0, min(lead, stages - 1)) if groups > 1 and steps > 2 * stages else 0
     a_mask, b_mask = (2**size - 1 if size > 1 else None for size in (cluster_n, cluster_m))
 
     def locate(block: Any, turn: Any) -> tuple[Any, ...]:
@@ -102,6 +108,8 @@ def persistent_matmul(
                         T.copy(bias[column : column + block_n], biases)
                     for step in T.serial(steps):
                         count = turn * steps + step
+                        if lead and step == steps - lead and thread >= 128:
+                            T.sync_threads(1, 256)
                         ring.wait(left, count)
                         T.wgmma_gemm(
                             left.tile(count), right[count % stages, :, :], total, transpose_a, transpose_b,
@@ -110,6 +118,8 @@ def persistent_matmul(
                         T.wait_wgmma(1)  # This step's products stay in flight; the last step's stage is free.
                         if step > 0:
                             ring.release(left, count - 1)
+                    if lead and thread < 128:
+                        T.named_barrier_arrive(1, 256)
                     T.wait_wgmma(0)
                     T.warpgroup_fence_operand(total, num_regs=block_m * block_n // consumers)
                     ring.release(left, turn * steps + steps - 1)
@@ -169,12 +179,13 @@ def matmul(
     block_m: int, block_n: int, block_k: int, stages: int, cluster_m: int, cluster_n: int, splits: int,
     blocks: int, band: int = 16,
     B: int | None = None, transpose_a: bool = False, transpose_b: bool = False, epilogue: Epilogue = None,
+    lead: int = 3,
 ) -> PrimFunc | Callable[..., torch.Tensor]:  # fmt: skip
     if min(cluster_m, cluster_n) > 1 or stages < 2:
         raise ValueError("a cluster is one row or one column of blocks, and the pipeline has at least two stages")
     batch = (B,) if B else ()
     func = persistent_matmul(
-        batch, M, N, K, dtype, block_m, block_n, block_k, stages, cluster_m, cluster_n, splits, blocks, band,
+        batch, M, N, K, dtype, block_m, block_n, block_k, stages, cluster_m, cluster_n, splits, blocks, band, lead,
         transpose_a, transpose_b, epilogue if splits == 1 else None,
     )  # fmt: skip
     if splits == 1 and (M if transpose_a else K) % 8 == (K if transpose_b else N) % 8 == 0:

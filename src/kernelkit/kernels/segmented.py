@@ -27,6 +27,11 @@ def split_path(span: int) -> PrimFunc:
     """`firsts[t]` counts the segments that end before step `t * span`. Segment r ends at step `offsets[r + 1] + r`."""
     marks, bounds = T.dynamic("marks"), T.dynamic("bounds")
 
+    def tile_of(offset: Any, N: Any, ends: Any) -> Any:
+        """Unsigned, since a floor division costs three times as much."""
+        step = T.min(T.cast(offset, "uint32"), T.cast(N, "uint32")) + T.cast(ends, "uint32")
+        return T.cast(T.truncdiv(step, T.uint32(span)), "int32")
+
     @T.prim_func
     def split_path(
         offsets: T.Tensor((marks,), "int32"), firsts: T.Tensor((bounds,), "int32"),
@@ -35,6 +40,7 @@ def split_path(span: int) -> PrimFunc:
         T.annotate_pass_configs(PER_THREAD)
         with T.Kernel(T.ceildiv(marks, THREADS * 4), threads=THREADS) as block:
             own = T.alloc_local((4, 2), "int32")
+            low, high = T.alloc_var("int32"), T.alloc_var("int32")
             first = block * THREADS * 4 + T.get_thread_binding()
             for i in T.unroll(8):
                 own[i // 2, i % 2] = offsets[T.min(first + i // 2 * THREADS + i % 2, marks - 1)]
@@ -43,9 +49,9 @@ def split_path(span: int) -> PrimFunc:
                 if row < marks:
                     if not within(own[i, 0], N + 1) or (own[i, 1] < own[i, 0]):
                         T.atomic_min(fault[0], T.Select(within(own[i, 0], N + 1), row + 1, row))
-                    low = T.Select(row == 0, 0, (T.clamp(own[i, 0], 0, N) + row + span - 1) // span)
-                    high = T.Select(row == marks - 1, bounds, (T.clamp(own[i, 1], 0, N) + row) // span + 1)
-                    for tile in T.serial(high - low):
+                    low = T.Select(row == 0, 0, tile_of(own[i, 0], N, row + span - 1))
+                    high = T.Select(row == marks - 1, bounds, tile_of(own[i, 1], N, row) + 1)
+                    for tile in T.unroll(high - low, unroll_factor=1):
                         firsts[low + tile] = row
 
     return split_path
@@ -219,8 +225,8 @@ def space() -> dict[str, list[Any]]:
 
 
 def default() -> Schedule:
-    """Large tiles suit uneven rows. Even ones are 5% faster with 128 threads."""
-    return {"threads": 512, "items": 8}
+    """Within 2% of the best both for even rows, which like small tiles, and for uneven ones, which like large."""
+    return {"threads": 256, "items": 8}
 
 
 def segments(offsets: torch.Tensor, values: torch.Tensor, options: dict[str, Any]) -> int:

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from kernelkit.candidates import candidate, case_values
 from kernelkit.cases import Case
@@ -84,7 +84,7 @@ class Operator:
     def __call__(self, *tensors: Any, schedule: Any = None, **options: Any) -> Any:
         if len(tensors) != len(self._names) or (options and not self._options.issuperset(options)):
             tensors = self._positional(tensors, options)
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self._registered(tensors, schedule, options)
         for x in tensors:
             if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
@@ -124,7 +124,7 @@ class Operator:
             schedule = as_schedule(schedule)
         try:
             kind = kind_of_call(tensors, schedule, options)
-        except (AttributeError, RuntimeError):  # One of them is no dense tensor.
+        except Exception:  # Most likely one of them is no dense tensor, which this names.
             require_tensors(self.spec, self._given(tensors))
             raise
         if repeat := self._replays.get(kind):
@@ -132,9 +132,12 @@ class Operator:
         if kind in self._replays:
             return self._through_front(tensors, schedule, options)
         require_tensors(self.spec, self._given(tensors))  # Before the front, which may then trust its tensors.
-        with watching() if all(kernel.replayable for kernel in self._kernels) else nullcontext([]) as launches:
+        if not all(kernel.replayable for kernel in self._kernels):
+            _remember(self._replays, kind, None)
+            return self._through_front(tensors, schedule, options)
+        with watching() as launches:
             result = self._through_front(tensors, schedule, options)
-        _remember(self._replays, kind, replay(tensors, *launches[0], result) if len(launches) == 1 else None)
+        _remember(self._replays, kind, replay(tensors, launches, result))
         return result
 
     def _through_front(self, tensors: Tensors, schedule: Schedule | None, options: dict[str, Any]) -> Any:

@@ -1,12 +1,13 @@
 """Where a call came down to one launch, later calls of its kind repeat that launch and skip the Python around it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from kernelkit import winners
-from kernelkit.compiler.launcher import Launcher, View
+from kernelkit.compiler.launcher import Launches, View, native
 from kernelkit.kernels.pack import ALIGNMENT
 
 Tensors = tuple[Any, ...]
@@ -14,26 +15,22 @@ Tensors = tuple[Any, ...]
 
 
 def kind_of_call(tensors: Tensors, schedule: Any, options: dict[str, Any]) -> tuple[Any, ...]:
-    """All that a plan or a replay may go by. Of addresses, that is their alignment and which of them are the same."""
-    kind: tuple[Any, ...] = (winners.revision, repr(options) if options else "", schedule is None or repr(schedule))
-    addresses = []
+    """All that a plan or a replay may go by. It raises unless each of `tensors` is None or has plain memory."""
     for x in tensors:
-        if x is None:
-            kind += (None,)
-        else:
-            addresses.append(at := x.data_ptr())
-            kind += x.shape, x.is_contiguous() or x.stride(), x.dtype, x.device, x.is_neg(), at % ALIGNMENT
-    return kind if len({*addresses}) == len(addresses) else (*kind, *map(addresses.index, addresses))
+        if x is not None and x.is_neg():
+            raise BufferError("the memory of a lazily negated view does not hold its values")
+    layouts = native("layouts")(ALIGNMENT, *tensors)
+    return layouts, winners.revision, repr(options) if options else "", schedule is None or repr(schedule)
 
 
-def replay(tensors: Tensors, launcher: Launcher, args: tuple[Any, ...], result: Any) -> Callable[..., Any] | None:
-    """From such `tensors` to such a `result`, if the launch took nothing but scalars and views of these."""
-    if not isinstance(result, torch.Tensor) or not result.is_contiguous():
+def replay(tensors: Tensors, launches: Launches, result: Any) -> Callable[..., Any] | None:
+    """From such `tensors` to such a `result`, if there was one launch, and it took nothing but scalars and views of these."""
+    if len(launches) != 1 or not isinstance(result, torch.Tensor) or not result.is_contiguous():
         return None
     starts = [None if x is None else (x.data_ptr(), x.dtype) for x in (*tensors, result)]
     if starts[-1] in starts[:-1] or not all(x is None or x.numel() for x in (*tensors, result)):
         return None
-    arguments = []
+    (launcher, args), arguments = launches[0], []
     for arg in args:
         if isinstance(arg, torch.Tensor):
             start = (arg.data_ptr(), arg.dtype)
@@ -41,12 +38,11 @@ def replay(tensors: Tensors, launcher: Launcher, args: tuple[Any, ...], result: 
                 return None
             arg = View(starts.index(start), tuple(arg.shape), arg.stride())
         arguments.append(arg)
-    launch, shape, strides = launcher.bind(arguments), tuple(result.shape), result.stride()
-    dtype, device = result.dtype, result.device
+    # torch parses separate sizes faster than a tuple of them, and a model tensor faster than a dtype and a device.
+    launch, allocate = launcher.bind(arguments), partial(result.new_empty(0).new_empty, *result.shape or [()])
 
     def repeat(given: Tensors) -> torch.Tensor:
-        output = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # A microsecond faster than `empty`.
-        launch(*given, output)
+        launch(*given, output := allocate())
         return output
 
     return repeat
