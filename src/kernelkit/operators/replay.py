@@ -24,7 +24,7 @@ def kind_of_call(tensors: Tensors, schedule: Any, options: dict[str, Any]) -> tu
 
 
 def replay(tensors: Tensors, launches: Launches, result: Any) -> Callable[..., Any] | None:
-    """From such `tensors` to such a `result`, if there was one launch, and it took nothing but scalars and views of these."""
+    """From such `tensors` to such a `result`, if one launch took nothing but scalars and views of these."""
     if len(launches) != 1 or not isinstance(result, torch.Tensor) or not result.is_contiguous():
         return None
     starts = [None if x is None else (x.data_ptr(), x.dtype) for x in (*tensors, result)]
