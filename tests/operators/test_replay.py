@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import tvm_ffi
 
 import kernelkit as kk
-from kernelkit.compiler.launcher import Launcher, View
+from kernelkit.compiler.launcher import Launcher, View, native
 from kernelkit.errors import InputError
+from kernelkit.kernels import replayable
 from kernelkit.operators.operator import Operator
 from kernelkit.operators.replay import kind_of_call
 
@@ -50,18 +51,37 @@ def test_another_option_or_stride_is_another_kind_of_call(device):
                 assert torch.equal(axpy(x, other, alpha=alpha), alpha * x + other)
 
 
-@pytest.mark.parametrize(("replayable", "expected"), [(True, 1), (False, 3)])
-def test_host_code_is_skipped_only_where_the_kernel_allows_it(replayable, expected, device):
+@pytest.mark.parametrize(("marked", "expected"), [(True, 1), (False, 3)])
+def test_host_code_is_skipped_only_where_the_kernel_allows_it(marked, expected, device):
     relu, seen = Operator(kk.op("relu").spec), []
 
     def front(run, x):
         seen.append(x)
         return run(x.view(-1)).view(x.shape)
 
-    relu._kernels = [dataclasses.replace(relu._kernels[0], front=front, replayable=replayable)]
+    derived = dataclasses.replace(relu._kernel, front=front)
+    relu._kernel = replayable(derived) if marked else derived
     for x in draw((3, 4, 8), device):
         assert torch.equal(relu(x), x.relu())
     assert len(seen) == expected
+
+
+def test_a_kernel_for_another_device_is_not_imported():
+    relu = Operator(kk.op("relu").spec)
+    relu._entries = {"sm_90a": "no_such_package:KERNEL"} | relu._entries
+    assert torch.equal(relu(-torch.ones(8)), torch.zeros(8))
+
+
+def test_a_cache_that_cannot_be_written_still_gives_the_native_calls(tmp_path, monkeypatch):
+    (tmp_path / "programs").touch()
+    monkeypatch.setenv("KERNELKIT_CACHE", str(tmp_path))
+    layouts = native.__wrapped__("layouts")
+    assert layouts(16, torch.ones(4)) == layouts(16, torch.ones(4)) != layouts(16, torch.ones(5))
+
+
+def test_a_tensor_with_no_memory_is_refused():
+    with pytest.raises(ValueError, match="no memory"):
+        torch.func.functionalize(kk.op("relu"))(torch.ones(8))
 
 
 def test_a_warm_call_still_validates(device):

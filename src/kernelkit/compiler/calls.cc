@@ -1,6 +1,7 @@
 // The parts of a warm call that would each cost Python a microsecond for every tensor.
 #include <tvm/ffi/c_api.h>
 
+#include <algorithm>
 #include <mutex>
 #include <string>
 #include <unordered_map>
@@ -39,6 +40,10 @@ extern "C" int __tvm_ffi_layouts(void*, const TVMFFIAny* args, int32_t count, TV
       return -1;
     }
     const DLTensor& x = tensor(args[i]);
+    if (!x.data && std::find(x.shape, x.shape + x.ndim, 0) == x.shape + x.ndim) {
+      TVMFFIErrorSetRaisedFromCStr("ValueError", "a tensor has no memory of its own, as under torch.func's transforms");
+      return -1;
+    }
     int first = 1;
     while (args[first].type_index == kTVMFFINone || address(tensor(args[first])) != address(x)) first++;
     words.insert(words.end(), {x.ndim, x.dtype.code, x.dtype.bits, x.dtype.lanes, x.device.device_type,

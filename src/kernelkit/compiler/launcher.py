@@ -4,7 +4,9 @@ import contextlib
 import functools
 import hashlib
 import platform
+import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -37,14 +39,16 @@ def native(name: str) -> tvm_ffi.Function:
     """A function of calls.cc, which is compiled on first use."""
     source = Path(__file__).with_name("calls.cc")
     key = hashlib.sha256(repr((source.read_text(), tvm_ffi.__version__, platform.machine())).encode()).hexdigest()[:32]
-    if not (library := paths.cache() / "programs" / f"calls-{key}.so").exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        includes = [f"-I{folder}" for folder in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
-        with tempfile.TemporaryDirectory(prefix="draft-", dir=library.parent) as folder:
-            draft = Path(folder, library.name)
-            run_compiler(cpu.toolchain(), "-O2", "-std=c++17", "-fPIC", "-shared", *includes, source, "-o", draft)
-            draft.replace(library)
-    return tvm_ffi.load_module(str(library))[name]
+    if (library := paths.cache() / "programs" / f"calls-{key}.so").exists():
+        return tvm_ffi.load_module(str(library))[name]
+    includes = [f"-I{folder}" for folder in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, library.name)
+        run_compiler(cpu.toolchain(), "-O2", "-std=c++17", "-fPIC", "-shared", *includes, source, "-o", built)
+        with contextlib.suppress(OSError):  # A cache that holds the programs need not be writable.
+            library.parent.mkdir(parents=True, exist_ok=True)
+            built = Path(shutil.copy(built, library.with_name(f"draft-{uuid.uuid4().hex}"))).replace(library)
+        return tvm_ffi.load_module(str(built))[name]
 
 
 def _with_views(function: tvm_ffi.Function, arguments: Sequence[Any]) -> Callable[..., None]:

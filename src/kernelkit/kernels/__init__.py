@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -38,11 +38,17 @@ class Kernel:
     """What fills the outputs when an input is empty, as a sum over nothing is 0. None makes that an error."""
     stages: Callable[..., Mapping[str, Any]] | None = None
     """For an op made of other ops: the case of each, by the stage's name."""
-    replayable: bool = False
-    """The host code, of front and factory, reads no data and only views, allocates and launches programs.
+    _replayable: bool = field(default=False, init=False, repr=False, compare=False)
 
-    Where a call then comes down to one launch, later calls with such tensors and options skip that code.
+
+def replayable(kernel: Kernel) -> Kernel:
+    """Promises that the host code, of front and factory, only allocates, launches, and views tensors from their start.
+
+    Where a call then comes down to one launch, later calls of its kind skip that code. `dataclasses.replace` voids
+    the promise, so that a kernel made from this one does not inherit it.
     """
+    object.__setattr__(kernel := replace(kernel), "_replayable", True)
+    return kernel
 
 
 def call_with(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
@@ -70,11 +76,14 @@ def load_kernel(entry: str) -> Kernel:
     return kernel
 
 
+def entries_for(kernel_map: Mapping[str, str], target: Target) -> list[str]:
+    """Those that can run on the target, the most specific first."""
+    return [kernel_map[key] for key in (target.arch, "cuda" if target.cuda else "cpu", "portable") if key in kernel_map]
+
+
 def select_kernel(op: str, kernel_map: Mapping[str, str], target: Target, values: Mapping[str, Any]) -> Kernel:
     """The most specific of an op's kernels that can serve these dims, options and dtype."""
-    for key in (target.arch, "cuda" if target.cuda else "cpu", "portable"):
-        if key in kernel_map:
-            kernel = load_kernel(kernel_map[key])
-            if kernel.applies is None or call_with(kernel.applies, {**values, "target": target}):
-                return kernel
+    for kernel in map(load_kernel, entries_for(kernel_map, target)):
+        if kernel.applies is None or call_with(kernel.applies, {**values, "target": target}):
+            return kernel
     raise InputError(f"{op} has no kernel of its own for {target.arch}; pass one as kernel=")

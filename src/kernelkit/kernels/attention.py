@@ -11,7 +11,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.dtypes import ITEMSIZE
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.products import multiply_float32, padded_layout, register_layout
 from kernelkit.targets import Target
 
@@ -146,4 +146,4 @@ def front(run: Callable[..., torch.Tensor], q: torch.Tensor, k: torch.Tensor, v:
     return run(q, k, v, **options)
 
 
-ATTENTION = Kernel(attention, space, default, front=front, replayable=True)
+ATTENTION = replayable(Kernel(attention, space, default, front=front))

@@ -11,7 +11,7 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 from tvm.tirx import PrimFunc
 
-from kernelkit.kernels import Kernel, Schedule, ring
+from kernelkit.kernels import Kernel, Schedule, replayable, ring
 from kernelkit.kernels.attention import FLOOR, LOG2_E, Strides, heads_tensor
 from kernelkit.kernels.ring import Ring
 from kernelkit.targets import Target
@@ -239,4 +239,4 @@ def applies(D: int, dtype: str) -> bool:
     return dtype != "float32" and D % 8 == 0
 
 
-ATTENTION = Kernel(attention, space, default, applies, replayable=True)
+ATTENTION = replayable(Kernel(attention, space, default, applies))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kernelkit.errors import InputError
-from kernelkit.kernels import gemm, gemm_hopper
+from kernelkit.kernels import gemm, gemm_hopper, replayable
 from kernelkit.kernels.epilogues import specialize
 from kernelkit.kernels.pack import dense, filled, is_dense
 
@@ -106,7 +106,7 @@ def arguments(
 
 
 GETT, TGETT, TTGT, GETT_HOPPER, TGETT_HOPPER, TTGT_HOPPER = (
-    specialize(kernel, functools.partial(arguments, *turns), functools.partial(front, *turns))
+    replayable(specialize(kernel, functools.partial(arguments, *turns), functools.partial(front, *turns)))
     for kernel in (gemm.MATMUL, gemm_hopper.MATMUL)
     for turns in ((False, False), (True, False), (True, True))
 )

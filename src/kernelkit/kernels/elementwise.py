@@ -12,7 +12,7 @@ import torch
 from kernelkit.compiler.program import compile
 from kernelkit.dtypes import ITEMSIZE
 from kernelkit.errors import InputError, unknown
-from kernelkit.kernels import Kernel
+from kernelkit.kernels import Kernel, replayable
 from kernelkit.kernels.activations import BINARY, UNARY
 from kernelkit.kernels.broadcast import broadcast
 from kernelkit.kernels.maps import Expression, broadcast_map, default, dense_map, space
@@ -21,7 +21,7 @@ from kernelkit.spec.schema import number
 
 
 def _broadcasting(factory: Callable[..., Any], tensors: int, describe: Callable[..., Any]) -> Kernel:
-    return Kernel(factory, space, partial(default, tensors), front=partial(broadcast, describe), replayable=True)
+    return replayable(Kernel(factory, space, partial(default, tensors), front=partial(broadcast, describe)))
 
 
 def map_kernel(expression: Expression, tensors: int) -> Kernel:
@@ -98,4 +98,4 @@ SCALE = _scaled(lambda x, alpha: alpha * x, 1)
 AXPY = _scaled(lambda x, y, alpha: alpha * x + y, 2)
 TRINARY = _broadcasting(trinary, 3, _describe_trinary)
 CONJ = Kernel(conj, space, partial(default, 1), front=_conj_front)
-OUTER = Kernel(outer, space, lambda dtype: {"tile": 4 * 128 * 16 // ITEMSIZE[dtype], "threads": 128}, replayable=True)
+OUTER = replayable(Kernel(outer, space, lambda dtype: {"tile": 4 * 128 * 16 // ITEMSIZE[dtype], "threads": 128}))

@@ -8,7 +8,7 @@ import tilelang.language as T
 from tvm.tirx import PrimFunc
 
 from kernelkit.dtypes import ITEMSIZE
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.epilogues import Epilogue, apply, trimmed
 from kernelkit.kernels.products import multiply_float32, padded_layout, register_layout, window
 from kernelkit.targets import Target
@@ -100,4 +100,4 @@ def default(M: int, N: int, dtype: str, target: Target, B: int = 1, tf32: bool =
     return {"block_m": side, "block_n": side, "block_k": 32, "stages": stages, "threads": 128}
 
 
-MATMUL = Kernel(matmul, space, default, replayable=True)
+MATMUL = replayable(Kernel(matmul, space, default))

@@ -16,7 +16,7 @@ from tilelang.layout import make_swizzled_layout
 from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile
-from kernelkit.kernels import Kernel, Schedule, ring
+from kernelkit.kernels import Kernel, Schedule, replayable, ring
 from kernelkit.kernels.epilogues import Epilogue, apply, reads, trimmed
 from kernelkit.kernels.gemm import grouped_tile
 from kernelkit.kernels.pack import packed
@@ -259,4 +259,4 @@ def applies(dtype: str) -> bool:
     return dtype != "float32"
 
 
-MATMUL = Kernel(matmul, space, default, applies, replayable=True)
+MATMUL = replayable(Kernel(matmul, space, default, applies))

@@ -7,7 +7,7 @@ from tvm.tirx import PrimExpr, PrimFunc
 
 from kernelkit.dtypes import ITEMSIZE
 from kernelkit.errors import InputError
-from kernelkit.kernels import UNCHECKED, Kernel, Schedule
+from kernelkit.kernels import UNCHECKED, Kernel, Schedule, replayable
 from kernelkit.kernels.parameters import flat
 from kernelkit.targets import Target
 
@@ -77,4 +77,4 @@ def default(dtype: str) -> Schedule:
     return {"tile_m": side, "tile_n": side, "threads": 256}
 
 
-TRANSPOSE = Kernel(transpose, space, default, replayable=True)
+TRANSPOSE = replayable(Kernel(transpose, space, default))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernelkit.errors import InputError, unknown
-from kernelkit.kernels import gemm, gemm_hopper
+from kernelkit.kernels import gemm, gemm_hopper, replayable
 from kernelkit.kernels.activations import SHORT_LOG2_TAIL, UNARY, gelu
 from kernelkit.kernels.epilogues import specialize
 from kernelkit.kernels.pack import dense, filled
@@ -38,5 +38,5 @@ def front(
     return y.view(*x.shape[:-1], y.shape[1])
 
 
-LINEAR = specialize(gemm.MATMUL, arguments, front)
-LINEAR_HOPPER = specialize(gemm_hopper.MATMUL, arguments, front)
+LINEAR = replayable(specialize(gemm.MATMUL, arguments, front))
+LINEAR_HOPPER = replayable(specialize(gemm_hopper.MATMUL, arguments, front))

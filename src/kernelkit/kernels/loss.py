@@ -71,4 +71,4 @@ def any_rank(run: Callable[..., torch.Tensor], logits: torch.Tensor, labels: tor
     return run(as_rows(logits), dense(labels).view(-1), **options).view(labels.shape)
 
 
-CROSS_ENTROPY = replace(row_kernel(cross_entropy, norm=False, identity=None), front=any_rank, replayable=False)
+CROSS_ENTROPY = replace(row_kernel(cross_entropy, norm=False, identity=None), front=any_rank)

@@ -7,6 +7,7 @@ from typing import Any
 import tilelang.language as T
 from tvm.tirx import PrimExpr
 
+from kernelkit.kernels import replayable
 from kernelkit.kernels.activations import BINARY
 from kernelkit.kernels.row_ops import DEVIATIONS, EXPONENTIALS, SQUARES, RowOp, Statistic, shifted_exp
 from kernelkit.kernels.rows import row_kernel, row_program
@@ -40,8 +41,8 @@ def norm(
     return row_program(op, [name for name in given if given[name]], N, dtype, rows, width, threads, hold, merge)
 
 
-SOFTMAX = row_kernel(partial(row_program, _SOFTMAX, ["x"]), norm=True)
-LOG_SOFTMAX = row_kernel(partial(row_program, _LOG_SOFTMAX, ["x"]), norm=True)
-RMSNORM = row_kernel(partial(norm, SQUARES, None), norm=True)
-LAYERNORM = row_kernel(partial(norm, DEVIATIONS, None), norm=True)
-RESIDUAL_RMSNORM = row_kernel(partial(norm, SQUARES, BINARY["add"]), norm=True, sources=2)
+SOFTMAX = replayable(row_kernel(partial(row_program, _SOFTMAX, ["x"]), norm=True))
+LOG_SOFTMAX = replayable(row_kernel(partial(row_program, _LOG_SOFTMAX, ["x"]), norm=True))
+RMSNORM = replayable(row_kernel(partial(norm, SQUARES, None), norm=True))
+LAYERNORM = replayable(row_kernel(partial(norm, DEVIATIONS, None), norm=True))
+RESIDUAL_RMSNORM = replayable(row_kernel(partial(norm, SQUARES, BINARY["add"]), norm=True, sources=2))

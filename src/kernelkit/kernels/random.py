@@ -15,7 +15,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indices import require_size
 from kernelkit.kernels.threads import PER_THREAD, store
 
@@ -199,7 +199,7 @@ def as_words(run: Run, *tensors: torch.Tensor | None, **options: Any) -> torch.T
 
 
 def _kernel(factory: Callable[..., Any]) -> Kernel:
-    return Kernel(factory, space, default, front=as_words, replayable=True)
+    return replayable(Kernel(factory, space, default, front=as_words))
 
 
 PHILOX = _kernel(partial(generate, Generator(philox_rounds, 4, 4)))

@@ -10,7 +10,7 @@ import tilelang.language as T
 import torch
 
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule, columns, rows
+from kernelkit.kernels import Kernel, Schedule, columns, replayable, rows
 from kernelkit.kernels.activations import BINARY
 from kernelkit.kernels.pack import dense, filled
 from kernelkit.kernels.row_ops import DEVIATIONS, EXPONENTIALS, NAN, SQUARES, SUM, RowOp, Statistic
@@ -69,7 +69,7 @@ class Reduction:
         return run(dense(x.permute(*kept, *axes)).view(math.prod(shape), -1), dim=1).view(shape)
 
     def kernel(self) -> Kernel:
-        return Kernel(self.factory, space, default, front=self.front, replayable=True)
+        return replayable(Kernel(self.factory, space, default, front=self.front))
 
 
 def space(N: int, dim: Dim, target: Target) -> list[Schedule]:
@@ -84,7 +84,7 @@ def default(N: int, dim: Dim, dtype: str, target: Target) -> Schedule:
 
 
 def _along_rows(op: RowOp, *inputs: str, identity: float | None = 0) -> Kernel:
-    return row_kernel(partial(row_program, op, inputs), False, 1 + ("other" in inputs), identity)
+    return replayable(row_kernel(partial(row_program, op, inputs), False, 1 + ("other" in inputs), identity))
 
 
 SUM_ALONG = Reduction(RowOp(SUM), BINARY["add"], 0.0).kernel()

@@ -390,5 +390,4 @@ def last_axis(sources: int, run: Callable[..., torch.Tensor], x: torch.Tensor, *
 
 def row_kernel(factory: Callable[..., Any], norm: bool, sources: int = 1, identity: float | None = 0) -> Kernel:
     """`sources` is 2 where the op reads `other` too."""
-    front = partial(last_axis, sources)
-    return Kernel(factory, space, partial(default, norm, sources), front=front, identity=identity, replayable=True)
+    return Kernel(factory, space, partial(default, norm, sources), front=partial(last_axis, sources), identity=identity)

@@ -12,7 +12,7 @@ import torch
 from tvm.tirx import PrimFunc
 
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indices import require_size
 from kernelkit.kernels.threads import PER_THREAD
 
@@ -64,4 +64,4 @@ def padded(run: Callable[..., torch.Tensor], x: torch.Tensor, weights: torch.Ten
     return run(x, weights, **options)
 
 
-STENCIL = Kernel(stencil, space, default, front=padded, replayable=True)
+STENCIL = replayable(Kernel(stencil, space, default, front=padded))

@@ -14,7 +14,7 @@ from kernelkit.compiler.launcher import watching
 from kernelkit.devices import Device, resolve
 from kernelkit.dtypes import dtype_name
 from kernelkit.errors import InputError, unknown
-from kernelkit.kernels import Kernel, Schedule, call_with, load_kernel
+from kernelkit.kernels import Kernel, Schedule, call_with, entries_for, load_kernel
 from kernelkit.operators import library
 from kernelkit.operators.plan import Choice, case_of, choose, plan, require_tensors
 from kernelkit.operators.replay import Tensors, kind_of_call, replay
@@ -44,7 +44,7 @@ class Operator:
         self._names, self._defaults = tuple(spec.inputs), dict(spec.op.options)
         self._options = set(self._defaults)
         self._takes_dtype = spec.takes_dtype  # torch.compile cannot trace into the spec.
-        self._entries = list(kernel_map(spec, spec.op).values()) if spec.op.status == "implemented" else []
+        self._entries = kernel_map(spec, spec.op) if spec.op.status == "implemented" else {}
         self._plans: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._replays: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
         self._registered = library.register(spec, self._eager)
@@ -64,7 +64,7 @@ class Operator:
 
     def stages(self, case: Case) -> dict[str, Case]:
         """The cases of the ops that this one is made of, by name. Each can be timed or swept alone."""
-        stages = self._kernels[-1].stages if self._entries else None
+        stages = self._kernel.stages if self._entries else None
         return call_with(stages, case_values(case)) if stages else {self.name: case}
 
     def explain(self, *case_or_tensors: Any, device: Device = None, **options: Any) -> Choice:
@@ -109,14 +109,20 @@ class Operator:
         return {name: x for name, x in zip(self._names, tensors, strict=True) if x is not None}
 
     @functools.cached_property
-    def _kernels(self) -> list[Kernel]:
+    def _kernel(self) -> Kernel:
+        """The most general one, whose front and stages serve them all."""
         if not self._entries:
             raise InputError(f"{self.name} is planned, and has no kernel yet")
-        return [load_kernel(entry) for entry in self._entries]
+        return load_kernel([*self._entries.values()][-1])
 
     @functools.cached_property
     def _front(self) -> Callable[..., Any]:
-        return self._kernels[-1].front or (lambda run, *tensors, **options: run(*tensors, **options))
+        return self._kernel.front or (lambda run, *tensors, **options: run(*tensors, **options))
+
+    def _may_replay(self, device: torch.device) -> bool:
+        """A kernel for other devices is not loaded: it may import what only they have."""
+        entries = entries_for(self._entries, target_of(device))
+        return self._kernel._replayable and all(load_kernel(entry)._replayable for entry in entries)
 
     def _eager(self, tensors: Tensors, schedule: Any, options: dict[str, Any]) -> Any:
         """A warm call that can be replayed costs one look-up, the allocation and the launch."""
@@ -131,8 +137,8 @@ class Operator:
             return repeat(tensors)
         if kind in self._replays:
             return self._through_front(tensors, schedule, options)
-        require_tensors(self.spec, self._given(tensors))  # Before the front, which may then trust its tensors.
-        if not all(kernel.replayable for kernel in self._kernels):
+        _, device = require_tensors(self.spec, self._given(tensors))  # The front may then trust its tensors.
+        if not self._may_replay(device):
             _remember(self._replays, kind, None)
             return self._through_front(tensors, schedule, options)
         with watching() as launches:
