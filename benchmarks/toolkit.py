@@ -136,7 +136,7 @@ def host() -> None:
         "linear, 3-D": call(kk.op("linear"), batch, matrix, vector, activation="gelu"),
         "gett": call(kk.op("gett"), batch, matrix, equation="abk,kc->abc"),
         "attention": call(kk.op("attention"), heads, heads, heads, causal=True),
-        "prefix_sum, two launches": call(kk.op("prefix_sum"), matrix),
+        "prefix_sum, with scratch memory": call(kk.op("prefix_sum"), matrix),
         "mlp, two launches": call(kk.op("mlp"), matrix, matrix, vector, matrix, vector),
     }
     samples: dict[str, list[float]] = {name: [] for name in calls}
