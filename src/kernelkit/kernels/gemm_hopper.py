@@ -27,8 +27,8 @@ from kernelkit.targets import Target
 def persistent_matmul(
     batch: tuple[int, ...], M: int, N: int, K: int, dtype: str,
     block_m: int, block_n: int, block_k: int, stages: int, cluster_m: int, cluster_n: int, splits: int,
-    blocks: int, band: int, lead: int,
-    transpose_a: bool, transpose_b: bool, epilogue: Epilogue,
+    blocks: int, band: int,
+    transpose_a: bool, transpose_b: bool, epilogue: Epilogue, lead: int = 0,
 ) -> PrimFunc:  # fmt: skip
     """The rows of `a` and `b` come padded to a multiple of 16 bytes.
 
@@ -185,8 +185,8 @@ def matmul(
         raise ValueError("a cluster is one row or one column of blocks, and the pipeline has at least two stages")
     batch = (B,) if B else ()
     func = persistent_matmul(
-        batch, M, N, K, dtype, block_m, block_n, block_k, stages, cluster_m, cluster_n, splits, blocks, band, lead,
-        transpose_a, transpose_b, epilogue if splits == 1 else None,
+        batch, M, N, K, dtype, block_m, block_n, block_k, stages, cluster_m, cluster_n, splits, blocks, band,
+        transpose_a, transpose_b, epilogue if splits == 1 else None, lead,
     )  # fmt: skip
     if splits == 1 and (M if transpose_a else K) % 8 == (K if transpose_b else N) % 8 == 0:
         return func
