@@ -28,7 +28,7 @@ def split_path(span: int) -> PrimFunc:
     marks, bounds = T.dynamic("marks"), T.dynamic("bounds")
 
     def tile_of(offset: Any, N: Any, ends: Any) -> Any:
-        """Unsigned, since a floor division costs three times as much."""
+        """Unsigned, since a floor division must also correct for the sign."""
         step = T.min(T.cast(offset, "uint32"), T.cast(N, "uint32")) + T.cast(ends, "uint32")
         return T.cast(T.truncdiv(step, T.uint32(span)), "int32")
 
