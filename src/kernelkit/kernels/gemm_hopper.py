@@ -81,6 +81,8 @@ def persistent_matmul(
                 T.annotate_layout({part: ring.accumulator_layout(block_m, part_n, groups)})
             turns = T.ceildiv(work - block // cluster, clusters)
             thread = T.get_thread_binding()
+            if cluster > 1:
+                T.pdl_sync()  # TileLang lets a launch in clusters start before the stream's last kernel has ended.
 
             if thread >= consumers:
                 if groups > 1:

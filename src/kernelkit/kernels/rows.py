@@ -276,6 +276,7 @@ def row_program(
                 T.import_source(hopper.SOURCE)
                 arrived = T.alloc_barrier([1])
                 T.cluster_arrive_relaxed()
+                T.pdl_sync()  # TileLang lets a launch in clusters start before the stream's last kernel has ended.
             if hold == "shared":  # Left alone, ptxas takes so many registers that fewer blocks fit an SM.
                 T.annotate_min_blocks_per_sm(
                     max(1, min(220_000 // (math.prod(held) * ITEMSIZE[dtype]), 1024 // threads))
