@@ -117,11 +117,18 @@ def search(store: str = "runs/search.db") -> None:
 
 
 def host() -> None:
+    """The float16 calls below, and then every op's first `ci` case. With KERNELKIT_GRAPHS=0, no graph serves any."""
+    from kernelkit.checking import as_function
+
     vector, matrix, batch, heads = (64,), (64, 64), (4, 16, 64), (1, 2, 64, 64)
 
     def call(function: Callable[..., Any], *shapes: tuple[int, ...], **options: Any) -> Callable[[], Any]:
         return partial(function, *[torch.randn(shape, device="cuda").half() for shape in shapes], **options)
 
+    def of(case: kk.Case) -> Callable[[], Any]:
+        return partial(as_function(kk.op(case.op), case, torch.device("cuda")), *case.inputs("cuda"))
+
+    block = [(1, 64, 64), vector, (192, 64), matrix, vector, matrix, matrix, matrix]
     calls = {
         "torch.add": call(torch.add, vector, vector),
         "add, vectors": call(kk.op("add"), vector, vector),
@@ -138,15 +145,24 @@ def host() -> None:
         "attention": call(kk.op("attention"), heads, heads, heads, causal=True),
         "prefix_sum, with scratch memory": call(kk.op("prefix_sum"), matrix),
         "mlp, two launches": call(kk.op("mlp"), matrix, matrix, vector, matrix, vector),
+        "transformer_block, nine launches": call(kk.op("transformer_block"), *block, heads=1),
+        "sum of columns, two launches": call(kk.op("sum"), matrix, dim=0),
+        "sum of a middle axis, which is copied": call(kk.op("sum"), batch, dim=1),
+        "softmax, long rows": call(kk.op("softmax"), (2, 1_000_000)),
+        "matmul, split K": call(kk.op("matmul"), (64, 4096), (4096, 64)),
+        "matmul, padded rows": call(kk.op("matmul"), (64, 63), (63, 63)),
+        "cross_entropy, validating": of(kk.op("cross_entropy").case(validate=True)),
+        "torch.add and .item()": partial(lambda x: torch.add(x, x).item(), torch.ones(1, device="cuda")),
     }
+    calls |= {case.id: of(case) for case in (kk.op(name).cases("ci")[0] for name in kk.ops()["op"])}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(21):
+    for _ in range(21):  # A batch must fit the GPU's queue, or the host would wait for room in it.
         for name, function in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(200):
+            for _ in range(100):
                 function()
-            samples[name].append((time.perf_counter() - start) / 200 * 1e6)
+            samples[name].append((time.perf_counter() - start) / 100 * 1e6)
     medians = {name: statistics.median(values) for name, values in samples.items()}
     print(*(f"{name}: {us:.1f} µs, {us / medians['torch.add']:.2f}×" for name, us in medians.items()), sep="\n")
 

@@ -77,6 +77,23 @@ def test_op_reaches_no_pytorch_compute(spec, device):
     torch.testing.assert_close(*results, equal_nan=True)
 
 
+@pytest.mark.parametrize("spec", each(lambda spec: [()] * (spec.family != "compaction")))
+def test_warm_calls_skip_the_host_code_and_give_the_same(spec, device, monkeypatch):
+    """On a GPU, they go on until one is a graph. A compaction's host code cuts its result to length."""
+    case = spec.cases("ci")[-1]
+    op, inputs, fresh = kk.op(spec.name), case.inputs(device), case.inputs(device, seed=1)
+    function = as_function(op, case, torch.device(device))
+    monkeypatch.setattr(op, "_replays", {})
+    expected = function(*fresh)
+    monkeypatch.setattr(op, "_through_front", lambda *_: pytest.fail("the host code ran again"))
+    for _ in range(40 if device == "cuda" else 1):
+        function(*inputs)
+    for x, values in zip(inputs, fresh, strict=True):
+        x.copy_(values)
+    exact = {"rtol": 0, "atol": 0} if spec.op.deterministic else {}
+    torch.testing.assert_close(function(*inputs), expected, equal_nan=True, **exact)
+
+
 @pytest.mark.parametrize("spec", having("torch_compile_fullgraph"))
 def test_op_compiles_into_one_graph(spec, device):
     case, function = first_case(spec, device)

@@ -46,12 +46,12 @@ def make_folder(folder: Path) -> Path:
     return folder
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """Readers see the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        draft.write_text(text, encoding="utf-8", newline="")
+        draft.write_bytes(text.encode() if isinstance(text, str) else text)
         draft.replace(path)
 
 

@@ -6,14 +6,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-import tvm_ffi
 
 import kernelkit as kk
-from kernelkit.compiler.launcher import Launcher, View, native
+from kernelkit.checking.guards import GuardedAllocations
+from kernelkit.compiler.launcher import Launcher, sequence, view
+from kernelkit.compiler.native import native
 from kernelkit.errors import InputError
 from kernelkit.kernels import replayable
 from kernelkit.operators.operator import Operator
 from kernelkit.operators.replay import kind_of_call
+
+
+def mlp(x, w1, b1, w2, b2):
+    return F.linear(F.linear(x, w1, b1).relu(), w2, b2)
+
 
 CALLS = {
     "flattened": ("add", [(3, 4, 8), (3, 4, 8)], {}, torch.add),
@@ -22,6 +28,8 @@ CALLS = {
     "rows": ("rmsnorm", [(2, 3, 64), (64,)], {"eps": 0.25}, lambda x, w: F.rms_norm(x, (64,), w, 0.25)),
     "leading axes": ("sum", [(4, 3, 8)], {"dim": 0}, lambda x: x.sum(0)),
     "middle axis, which is copied": ("sum", [(4, 3, 8)], {"dim": 1}, lambda x: x.sum(1)),
+    "two launches": ("mlp", [(2, 4, 8), (8, 8), (8,), (8, 8), (8,)], {"activation": "relu"}, mlp),
+    "two outputs": ("radix_sort", [(64,), (64,)], {}, lambda keys, values: (keys.sort()[0], values[keys.argsort()])),
     "no bias": ("linear", [(2, 4, 8), (8, 8)], {}, F.linear),
     "swapped": ("gett", [(8, 8), (8, 8)], {"equation": "kn,mk->mn"}, lambda a, b: b @ a),
 }
@@ -90,18 +98,60 @@ def test_a_warm_call_still_validates(device):
         kk.op("cross_entropy")(logits, labels)
     with pytest.raises(InputError, match="4 of the labels are out of the range"):
         kk.op("cross_entropy")(logits, labels + 8)
+    for _ in range(20):
+        kk.op("gather")(logits, labels)
+    labels[2] = 4
+    with pytest.raises(InputError, match=r"index\[2\] is out of the range"):
+        kk.op("gather")(logits, labels)
 
 
-def test_a_native_function_gets_the_views_and_scalars_that_were_bound():
-    """The path that CUDA programs take, here with a function that needs no GPU."""
-    seen = []
+def test_a_sequence_passes_the_views_and_scalars_that_were_bound():
+    seen, words = [], torch.arange(8, dtype=torch.int32)
+    note = Launcher(lambda *args: seen.append([getattr(a, "tolist", lambda a=a: a)() for a in args]), words.device)
+    turned, wide = torch.empty(2, 4, dtype=torch.int32)[:, :2].T, torch.empty((), dtype=torch.int64)
+    run = sequence([(note, [view(turned, 2, 4), 2**40, 0.5]), (note, [view(wide, 2, 8), view(torch.empty(2), 0, 0)])])
+    run(torch.ones(2, 3), None, words)
+    assert seen == [[[[1, 5], [2, 6]], 2**40, 0.5], [2 + (3 << 32), [1.0, 1.0]]]
 
-    def note(*args):
-        seen.extend((str(a.dtype), a.shape, a.strides) if isinstance(a, tvm_ffi.Tensor) else a for a in args)
 
-    arguments = [View(2, (2, 2), (1, 4)), 2**40, View(0, (24,), (1,)), 0.5, View(0, (), ())]
-    Launcher(tvm_ffi.convert(note), torch.device("cpu")).bind(arguments)(torch.ones(2, 3, 4), None, torch.arange(8))
-    assert seen == [("int64", (2, 2), (1, 4)), 2**40, ("float32", (24,), (1,)), 0.5, ("float32", (), ())]
+def test_memory_that_outlives_a_call_is_not_taken_for_scratch(device):
+    relu, table = Operator(kk.op("relu").spec), draw((8,), device)
+    relu._kernel = replayable(dataclasses.replace(relu._kernel, front=lambda run, x: kk.op("add")(run(x), table)))
+    for x in draw((3, 8), device):
+        assert torch.equal(relu(x), x.relu() + table)
+
+
+def test_an_op_that_calls_warm_ops_repeats_their_launches_too(device):
+    for _ in range(2):  # The second time, gett has replays of its own.
+        chain = Operator(kk.op("contraction_trinary").spec)
+        for a, b, c in draw((3, 3, 8, 8), device):
+            torch.testing.assert_close(chain(a, b, c, equation="km,kl,ln->mn"), a.T @ b @ c)
+            kk.op("gett")(kk.op("gett")(a, b, equation="km,kl->ml"), c, equation="ml,ln->mn")
+        assert all(chain._replays.values())
+
+
+def test_a_lazily_conjugated_view_is_another_kind_of_call(device):
+    for z in torch.randn(2, 8, dtype=torch.complex64, device=device):
+        assert torch.equal(kk.op("conj")(z), z.conj_physical())
+        assert torch.equal(kk.op("conj")(z.conj()), z)
+
+
+def test_the_check_neither_prevents_a_replay_nor_loses_sight_of_its_memory(device):
+    op, x = Operator(kk.op("sum").spec), draw((64, 8), device)
+    with GuardedAllocations():
+        op(x, dim=0)
+    expected, op._through_front = op(x, dim=0), None
+    with GuardedAllocations() as allocations:
+        result = op(x, dim=0)
+    output, scratch = allocations.made
+    assert result is output.tensor and torch.equal(result, expected) and scratch.intact
+
+
+def test_a_torch_without_the_direct_allocator_is_served(device, monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{device}")
+    relu = Operator(kk.op("relu").spec)
+    for x in draw((2, 8), device):
+        assert torch.equal(relu(x), x.relu())
 
 
 def test_calls_are_of_one_kind_only_if_their_tensors_lie_alike():

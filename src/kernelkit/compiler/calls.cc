@@ -2,10 +2,13 @@
 #include <tvm/ffi/c_api.h>
 
 #include <algorithm>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <unordered_map>
 #include <vector>
+
+#include "graphs.h"
 
 static const DLTensor& tensor(const TVMFFIAny& value) {
   return value.type_index == kTVMFFITensor ? *TVMFFITensorGetDLTensorPtr(value.v_obj)
@@ -56,26 +59,99 @@ extern "C" int __tvm_ffi_layouts(void*, const TVMFFIAny* args, int32_t count, TV
   return 0;
 }
 
-// Calls a program with views of the given tensors. It takes the program, a list of integers, and values. For each of
-// the program's parameters, the list names a value, and then has a rank with its sizes and strides, or -1 for a scalar.
-extern "C" int __tvm_ffi_call_with_views(void*, const TVMFFIAny* args, int32_t, TVMFFIAny* result) {
-  const TVMFFIShapeCell* list = TVMFFIShapeGetCellPtr(args[1].v_obj);
-  static thread_local std::vector<TVMFFIAny> passed;
-  static thread_local std::vector<DLTensor> views;
-  passed.clear();
-  views.clear();
-  views.reserve(list->size);  // So that no view moves.
-  for (int64_t* word = const_cast<int64_t*>(list->data); word < list->data + list->size;) {
-    TVMFFIAny& value = passed.emplace_back(args[2 + *word++]);
-    const int64_t rank = *word++;
-    if (rank < 0) continue;
-    DLTensor& view = views.emplace_back(tensor(value));
-    view.ndim = rank;
-    view.shape = word;
-    view.strides = word + rank;
-    word += 2 * rank;
-    value.type_index = kTVMFFIDLTensorPtr;
-    value.v_ptr = &view;
+namespace {
+
+using Owned = std::unique_ptr<void, int (*)(TVMFFIObjectHandle)>;
+
+// A tensor that starts `offset` bytes into the one at `source`.
+struct View {
+  size_t parameter;
+  int64_t source, offset;
+  DLDataType dtype;
+  std::vector<int64_t> extents;  // The sizes, and then the strides.
+};
+
+struct Launch {
+  Owned program;
+  std::vector<TVMFFIAny> arguments;
+  std::vector<View> views;
+
+  int operator()(const TVMFFIAny* tensors) {
+    static thread_local std::vector<TVMFFIAny> passed;
+    static thread_local std::vector<DLTensor> made;
+    std::vector<Owned> objects;
+    passed = arguments;
+    made.resize(views.size());
+    for (size_t i = 0; i < views.size(); i++) {
+      View& view = views[i];
+      const DLTensor& source = tensor(tensors[view.source]);
+      const int32_t rank = view.extents.size() / 2;
+      made[i] = {reinterpret_cast<void*>(address(source) + view.offset), source.device, rank, view.dtype,
+                 view.extents.data(), view.extents.data() + rank, 0};
+      TVMFFIAny& argument = passed[view.parameter];
+      argument.type_index = kTVMFFIDLTensorPtr;
+      argument.v_ptr = &made[i];
+      if (source.device.device_type == kDLCPU) {  // Its programs are called through Python, which needs an object.
+        if (TVMFFITensorCreateUnsafeView(tensors[view.source].v_obj, &made[i], &argument.v_ptr)) return -1;
+        argument.type_index = kTVMFFITensor;
+        objects.emplace_back(argument.v_ptr, TVMFFIObjectDecRef);
+      }
+    }
+    TVMFFIAny nothing{};
+    return TVMFFIFunctionCall(program.get(), passed.data(), passed.size(), &nothing);
   }
-  return TVMFFIFunctionCall(args[0].v_obj, passed.data(), passed.size(), result);
+};
+
+struct Sequence {
+  std::vector<Launch> launches;
+  bool as_graph;
+  Graphs graphs;
+};
+
+int run(void* self, const TVMFFIAny* tensors, int32_t count, TVMFFIAny*) {
+  Sequence& sequence = *static_cast<Sequence*>(self);
+  const auto one_by_one = [&] {
+    for (Launch& launch : sequence.launches) {
+      if (int status = launch(tensors)) return status;
+    }
+    return 0;
+  };
+  if (sequence.as_graph) {
+    static thread_local Graphs::Key addresses;
+    addresses.clear();
+    int device = 0;
+    for (int i = 0; i < count; i++) {
+      if (tensors[i].type_index == kTVMFFINone) continue;
+      addresses.push_back(address(tensor(tensors[i])));
+      device = tensor(tensors[i]).device.device_id;
+    }
+    if (sequence.graphs.launch(addresses, device, one_by_one)) return 0;
+  }
+  return one_by_one();
+}
+
+}  // namespace
+
+// Returns a function that makes several launches on views of its arguments. After a flag for CUDA graphs, each program
+// is followed by its arguments: numbers, and for each view (source, offset, type code, bits, *sizes, *strides).
+extern "C" int __tvm_ffi_sequence(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  auto* sequence = new Sequence{{}, args[0].v_int64 != 0};
+  for (const TVMFFIAny* arg = args + 1; arg < args + count; arg++) {
+    if (arg->type_index == kTVMFFIFunction) {
+      TVMFFIObjectIncRef(arg->v_obj);
+      sequence->launches.push_back({Owned(arg->v_obj, TVMFFIObjectDecRef)});
+      continue;
+    }
+    Launch& launch = sequence->launches.back();
+    if (arg->type_index == kTVMFFIShape) {
+      const auto [word, size] = *TVMFFIShapeGetCellPtr(arg->v_obj);
+      const DLDataType dtype{uint8_t(word[2]), uint8_t(word[3]), 1};
+      launch.views.push_back({launch.arguments.size(), word[0], word[1], dtype, {word + 4, word + size}});
+      launch.views.back().extents.reserve(1);  // The strides may not be null, even at rank 0.
+    }
+    launch.arguments.push_back(*arg);
+  }
+  result->type_index = kTVMFFIFunction;
+  return TVMFFIFunctionCreate(sequence, run, [](void* self) { delete static_cast<Sequence*>(self); },
+                              reinterpret_cast<TVMFFIObjectHandle*>(&result->v_obj));
 }

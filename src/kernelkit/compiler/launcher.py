@@ -1,73 +1,54 @@
-"""A loaded program, and how to repeat one of its launches on other memory."""
+"""A loaded program, and how to repeat launches on other memory."""
 
 import contextlib
-import functools
-import hashlib
-import platform
-import shutil
-import tempfile
-import uuid
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import tvm_ffi
-from tvm_ffi import libinfo
 
-from kernelkit import paths
-from kernelkit.compiler import cpu
-from kernelkit.compiler.artifact import run_compiler
+from kernelkit.compiler.native import native
 
-Launches = list[tuple["Launcher", tuple[Any, ...]]]
-_WATCHED: ContextVar[Launches | None] = ContextVar("watched", default=None)
+Launches = list[tuple["Launcher", Sequence[Any]]]
+Check = Callable[[torch.Tensor], None]
 
 
-@dataclass(frozen=True)
-class View:
-    """An argument that starts where the tensor at `source` does."""
-
-    source: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+@dataclass
+class Watched:
+    launches: Launches = field(default_factory=list)
+    checks: list[tuple[Check, torch.Tensor]] = field(default_factory=list)
 
 
-@functools.cache
-def native(name: str) -> tvm_ffi.Function:
-    """A function of calls.cc, which is compiled on first use."""
-    source = Path(__file__).with_name("calls.cc")
-    key = hashlib.sha256(repr((source.read_text(), tvm_ffi.__version__, platform.machine())).encode()).hexdigest()[:32]
-    if (library := paths.cache() / "programs" / f"calls-{key}.so").exists():
-        return tvm_ffi.load_module(str(library))[name]
-    includes = [f"-I{folder}" for folder in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, library.name)
-        run_compiler(cpu.toolchain(), "-O2", "-std=c++17", "-fPIC", "-shared", *includes, source, "-o", built)
-        with contextlib.suppress(OSError):  # A cache that holds the programs need not be writable.
-            library.parent.mkdir(parents=True, exist_ok=True)
-            built = Path(shutil.copy(built, library.with_name(f"draft-{uuid.uuid4().hex}"))).replace(library)
-        return tvm_ffi.load_module(str(built))[name]
+WATCHED: ContextVar[Watched | None] = ContextVar("watched", default=None)
 
 
-def _with_views(function: tvm_ffi.Function, arguments: Sequence[Any]) -> Callable[..., None]:
-    scalars = [argument for argument in arguments if not isinstance(argument, View)]
-    words, places = list[int](), iter(range(len(scalars)))
-    for a in arguments:
-        words += (
-            [len(scalars) + a.source, len(a.shape), *a.shape, *a.strides] if isinstance(a, View) else [next(places), -1]
-        )
-    return functools.partial(native("call_with_views"), function, tvm_ffi.Shape(tuple(words)), *scalars)
+@contextlib.contextmanager
+def watching() -> Iterator[Watched]:
+    """Collects the launches and checks that this thread makes meanwhile, with their arguments."""
+    token = WATCHED.set(watched := Watched())
+    try:
+        yield watched
+    finally:
+        WATCHED.reset(token)
 
 
-def _on(device: torch.device, function: Callable[..., None]) -> Callable[..., None]:
-    """A CUDA program would leave its tensors' device as the current one."""
+def checking(check: Check, result: torch.Tensor) -> None:
+    """How host code reads a result, to raise if it is bad. A repeated call does so after its last launch."""
+    if (watched := WATCHED.get()) is not None:
+        watched.checks.append((check, result))
+    check(result)
+
+
+def on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `device` the current one during each call. A CUDA program would leave it so afterwards."""
     if device.type == "cpu" or torch.cuda.device_count() == 1:
         return function
     index = device.index
 
-    def there(*args: Any) -> None:
+    def there(*args: Any) -> Any:
         if torch.cuda.current_device() == index:
             return function(*args)
         with torch.cuda.device(device):
@@ -79,29 +60,34 @@ def _on(device: torch.device, function: Callable[..., None]) -> Callable[..., No
 class Launcher:
     """Call it with all of the program's parameters."""
 
-    def __init__(self, function: Callable[..., None], device: torch.device) -> None:
-        self._function, self._device, self._launch = function, device, _on(device, function)
+    def __init__(self, function: Callable[..., None], device: torch.device, kernels: int = 1) -> None:
+        self.function, self.device, self.kernels, self._launch = function, device, kernels, on(device, function)
 
     def __call__(self, *args: Any) -> None:
-        if (launches := _WATCHED.get()) is not None:
-            launches.append((self, args))
+        if (watched := WATCHED.get()) is not None:
+            watched.launches.append((self, args))
         self._launch(*args)
 
-    def bind(self, arguments: Sequence[Any]) -> Callable[..., None]:
-        """`arguments` are scalars and `View`s. The result takes the tensors that those view, and trusts them."""
-        if isinstance(self._function, tvm_ffi.Function):
-            return _on(self._device, _with_views(self._function, arguments))
-        return lambda *tensors: self._launch(
-            *[tensors[a.source].as_strided(a.shape, a.strides) if isinstance(a, View) else a for a in arguments]
-        )
+
+def view(x: torch.Tensor, source: int, offset: int) -> tvm_ffi.Shape:
+    """For `sequence`: a tensor laid out like `x`, which starts `offset` bytes into the one at `source`."""
+    dtype = tvm_ffi.convert(x.dtype)
+    return tvm_ffi.Shape((source, offset, dtype.type_code, dtype.bits, *x.shape, *x.stride()))
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[Launches]:
-    """Collects the launches that this thread makes meanwhile, with their arguments."""
-    launches: Launches = []
-    token = _WATCHED.set(launches)
-    try:
-        yield launches
-    finally:
-        _WATCHED.reset(token)
+def _for_native_callers(function: Callable[..., None]) -> tvm_ffi.Function:
+    if isinstance(function, tvm_ffi.Function):
+        return function
+    return tvm_ffi.convert(
+        lambda *args: function(*[torch.from_dlpack(a) if isinstance(a, tvm_ffi.Tensor) else a for a in args])
+    )
+
+
+def sequence(launches: Launches) -> Callable[..., None]:
+    """Their arguments are numbers and `view`s. The result takes the tensors that those view, and trusts them.
+
+    Their device must be the current one. Several CUDA kernels may go to it as one graph: see graphs.h.
+    """
+    kernels = sum(launcher.kernels for launcher, _ in launches if launcher.device.type == "cuda")
+    parts = [part for launcher, args in launches for part in (_for_native_callers(launcher.function), *args)]
+    return native("sequence")(kernels > 1 and os.environ.get("KERNELKIT_GRAPHS") != "0", *parts)

@@ -78,7 +78,7 @@ class Program:
                 raise InputError(f"{self.signature.name} runs on the CPU or a CUDA device, not on {device}")
             artifact = self.build(target_of(device))
             function = cpu.load(artifact, self.signature) if device.type == "cpu" else cuda.load(artifact)
-            self._launchers[device] = Launcher(function, device)
+            self._launchers[device] = Launcher(function, device, len(artifact.launches))
         return self._launchers[device]
 
     def bind(self, *inputs: Any) -> Callable[..., Any]:

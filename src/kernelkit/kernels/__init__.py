@@ -42,10 +42,10 @@ class Kernel:
 
 
 def replayable(kernel: Kernel) -> Kernel:
-    """Promises that the host code, of front and factory, only allocates, launches, and views tensors from their start.
+    """Promises that the host code, of front and factory, only allocates empty tensors, views tensors and launches.
 
-    Where a call then comes down to one launch, later calls of its kind skip that code. `dataclasses.replace` voids
-    the promise, so that a kernel made from this one does not inherit it.
+    It views an input from its start, and reads a result only through `launcher.checking`. All but the first call of a
+    kind then skip that code. `dataclasses.replace` voids the promise, so a kernel made from this one lacks it.
     """
     object.__setattr__(kernel := replace(kernel), "_replayable", True)
     return kernel

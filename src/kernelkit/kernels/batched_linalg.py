@@ -14,7 +14,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indices import INT_MAX, faults, require_size
 from kernelkit.kernels.pack import dense
 from kernelkit.kernels.threads import PER_THREAD, load, require_warps, warp_reduce
@@ -207,6 +207,6 @@ def systems(run: Run, b: torch.Tensor, factor: torch.Tensor, **options: Any) -> 
 
 _CHOLESKY = partial(_factoring, cholesky, "batched_cholesky: matrix {} is not positive definite")
 _INVERSE = partial(_factoring, inverse, "batched_inverse: matrix {} is singular")
-BATCHED_CHOLESKY = Kernel(_CHOLESKY, space, default, front=matrices)
-BATCHED_INVERSE = Kernel(_INVERSE, space, default, front=matrices)
-BATCHED_CHOLESKY_SOLVE = Kernel(batched_cholesky_solve, space, default, front=systems)
+BATCHED_CHOLESKY = replayable(Kernel(_CHOLESKY, space, default, front=matrices))
+BATCHED_INVERSE = replayable(Kernel(_INVERSE, space, default, front=matrices))
+BATCHED_CHOLESKY_SOLVE = replayable(Kernel(batched_cholesky_solve, space, default, front=systems))

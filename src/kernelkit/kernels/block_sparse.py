@@ -9,7 +9,7 @@ import torch
 from tvm.tirx import PrimFunc
 
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.gemm import grouped_tile
 from kernelkit.kernels.products import multiply_float32, padded_layout, register_layout
 from kernelkit.targets import Target
@@ -84,4 +84,4 @@ def front(run: Callable[..., torch.Tensor], *tensors: torch.Tensor, **options: A
     return run(*tensors, **options)
 
 
-BLOCK_SPARSE = Kernel(block_sparse_matmul, space, default, front=front)
+BLOCK_SPARSE = replayable(Kernel(block_sparse_matmul, space, default, front=front))

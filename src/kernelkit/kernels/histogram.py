@@ -8,7 +8,7 @@ import torch
 from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indices import faults, narrow, require_size, within
 from kernelkit.kernels.pack import dense, filled
 from kernelkit.kernels.threads import PER_THREAD, load
@@ -86,4 +86,4 @@ def flattened(run: Callable[..., torch.Tensor], x: torch.Tensor, **options: Any)
     return run(narrow(x if x.dim() == 1 else dense(x).view(-1)), **options)
 
 
-HISTOGRAM = Kernel(histogram, space, default, front=flattened)
+HISTOGRAM = replayable(Kernel(histogram, space, default, front=flattened))

@@ -9,7 +9,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indices import require_size
 from kernelkit.kernels.threads import PER_THREAD, UNFUSED
 
@@ -131,5 +131,5 @@ def rgba(run: Run, image: torch.Tensor, *weights: torch.Tensor, **options: Any) 
     return run(image, *weights, **options)
 
 
-BLUR_PASS = Kernel(blur_pass, space, default, front=rgba)
-RESIZE_BILINEAR = Kernel(resize_bilinear, space, default, front=rgba, identity=None)
+BLUR_PASS = replayable(Kernel(blur_pass, space, default, front=rgba))
+RESIZE_BILINEAR = replayable(Kernel(resize_bilinear, space, default, front=rgba, identity=None))

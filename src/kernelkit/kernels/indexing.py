@@ -10,7 +10,7 @@ from tvm.tirx import PrimFunc
 from kernelkit.compiler.program import compile_once
 from kernelkit.dtypes import ITEMSIZE
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indices import faults, narrowed, within
 from kernelkit.kernels.pack import dense, filled, packed
 from kernelkit.kernels.threads import PER_THREAD, accumulator, load, store, vector_width
@@ -192,6 +192,6 @@ def first_axis(run: Run, x: torch.Tensor, index: torch.Tensor, *src: torch.Tenso
     return narrowed(run, table, index, *rest, **options).view(x.shape if src else picked)
 
 
-GATHER = Kernel(gather, space, default, front=first_axis)
-SCATTER = Kernel(scatter, space, default, front=first_axis)
-SCATTER_ADD = Kernel(scatter_add, space, default, front=first_axis)
+GATHER = replayable(Kernel(gather, space, default, front=first_axis))
+SCATTER = replayable(Kernel(scatter, space, default, front=first_axis))
+SCATTER_ADD = replayable(Kernel(scatter_add, space, default, front=first_axis))

@@ -1,6 +1,7 @@
 """Indices as the programs take them, in 32 bits, and the error for one that is out of range."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import tilelang.language as T
 import torch
 from tvm.tirx import PrimFunc
 
+from kernelkit.compiler.launcher import checking
 from kernelkit.compiler.program import compile_once
 from kernelkit.errors import InputError
 from kernelkit.kernels.pack import dense, filled
@@ -60,6 +62,10 @@ def faults(device: torch.device, validate: bool, *messages: str) -> Iterator[tor
         return
     words = filled((len(messages),), INT_MAX, torch.int32, device)
     yield words
+    checking(functools.partial(_raise_first, messages), words)
+
+
+def _raise_first(messages: tuple[str, ...], words: torch.Tensor) -> None:
     found = int(words.view(torch.int64 if len(messages) == 2 else torch.int32).item())  # One copy, of 2 µs, for both.
     for kind, message in enumerate(messages):
         if (position := found >> 32 * kind & INT_MAX) != INT_MAX:

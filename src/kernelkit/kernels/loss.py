@@ -8,8 +8,10 @@ import tilelang.language as T
 import torch
 from tvm.tirx import PrimFunc
 
+from kernelkit.compiler.launcher import checking
 from kernelkit.compiler.program import compile
 from kernelkit.errors import InputError
+from kernelkit.kernels import replayable
 from kernelkit.kernels.pack import dense
 from kernelkit.kernels.row_ops import EXPONENTIALS, RowOp
 from kernelkit.kernels.rows import as_rows, row_kernel, row_program
@@ -52,10 +54,13 @@ def cross_entropy(
         return made
     losses, outside = made if not isinstance(made, PrimFunc) else compile(made), compile(count_outside())
 
-    def run(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        count, loss = outside(labels, N), losses(logits, labels)
+    def require_none(count: torch.Tensor) -> None:
         if wrong := count.item():
             raise InputError(f"cross_entropy: {wrong} of the labels are out of the range [0, {N})")
+
+    def run(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        count, loss = outside(labels, N), losses(logits, labels)
+        checking(require_none, count)
         return loss
 
     return run
@@ -71,4 +76,4 @@ def any_rank(run: Callable[..., torch.Tensor], logits: torch.Tensor, labels: tor
     return run(as_rows(logits), dense(labels).view(-1), **options).view(labels.shape)
 
 
-CROSS_ENTROPY = replace(row_kernel(cross_entropy, norm=False, identity=None), front=any_rank)
+CROSS_ENTROPY = replayable(replace(row_kernel(cross_entropy, norm=False, identity=None), front=any_rank))

@@ -9,7 +9,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.pack import dense, filled
 from kernelkit.kernels.threads import (
     PER_THREAD,
@@ -101,4 +101,4 @@ def last_axis(run: Callable[..., torch.Tensor], x: torch.Tensor, **options: Any)
     return run(dense(x).view(x.shape[:-1].numel(), x.shape[-1]), **options).view(x.shape)
 
 
-PREFIX_SUM = Kernel(prefix_sum, space, default, front=last_axis)
+PREFIX_SUM = replayable(Kernel(prefix_sum, space, default, front=last_axis))

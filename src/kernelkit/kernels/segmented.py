@@ -13,7 +13,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indices import INT_MAX, faults, narrowed, require_range, require_size, within
 from kernelkit.kernels.threads import PER_THREAD, load, require_warps, warp_reduce
 
@@ -253,5 +253,5 @@ def by_row(run: Run, offsets: torch.Tensor, *rest: torch.Tensor, **options: Any)
     return with_columns(run, offsets, *rest, M=segments(offsets, rest[1], options), **options)
 
 
-SEGMENT_SUM = Kernel(segment_sum, space, default, front=by_segment)
-CSR_SPMV = Kernel(csr_spmv, space, default, front=by_row)
+SEGMENT_SUM = replayable(Kernel(segment_sum, space, default, front=by_segment))
+CSR_SPMV = replayable(Kernel(csr_spmv, space, default, front=by_row))

@@ -12,7 +12,7 @@ import torch
 from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.histogram import tally
 from kernelkit.kernels.indices import INT_MAX, require_size
 from kernelkit.kernels.pack import filled
@@ -178,4 +178,4 @@ def vectors(run: Callable[..., Any], keys: torch.Tensor, values: torch.Tensor | 
     return result if values is None or len(keys) else (result[0], torch.empty_like(values))
 
 
-RADIX_SORT = Kernel(radix_sort, space, default, front=vectors)
+RADIX_SORT = replayable(Kernel(radix_sort, space, default, front=vectors))

@@ -8,7 +8,7 @@ import torch
 from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
-from kernelkit.kernels import Kernel, Schedule
+from kernelkit.kernels import Kernel, Schedule, replayable
 from kernelkit.kernels.indexing import convert
 from kernelkit.kernels.indices import faults, require_range, require_size, within
 from kernelkit.kernels.pack import filled
@@ -182,7 +182,7 @@ def by_slice(run: Run, offsets: torch.Tensor, cols: torch.Tensor, *rest: torch.T
     return with_columns(run, offsets, cols, *rest, SLOTS=cols.numel() // height, **options)
 
 
-COO_SPMV = Kernel(coo_spmv, space, default, front=by_entry)
-ELL_SPMV = Kernel(ell_spmv, space, default, front=with_columns)
-SELL_SPMV = Kernel(sell_spmv, space, default, front=by_slice)
-CSR_SPMM = Kernel(csr_spmm, space, default, front=by_row)
+COO_SPMV = replayable(Kernel(coo_spmv, space, default, front=by_entry))
+ELL_SPMV = replayable(Kernel(ell_spmv, space, default, front=with_columns))
+SELL_SPMV = replayable(Kernel(sell_spmv, space, default, front=by_slice))
+CSR_SPMM = replayable(Kernel(csr_spmm, space, default, front=by_row))

@@ -10,7 +10,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, Schedule, scan
+from kernelkit.kernels import Kernel, Schedule, replayable, scan
 from kernelkit.kernels.indices import require_size
 from kernelkit.kernels.pack import filled
 from kernelkit.kernels.threads import UNFUSED
@@ -157,6 +157,6 @@ def on_grid(run: Run, points: torch.Tensor, **options: Any) -> torch.Tensor:
     return run(points, **options)
 
 
-GRID_CELLS = Kernel(grid_cells, space, default, front=on_grid)
-GRID_COUNT = Kernel(grid_count, space, default, front=on_grid)
-GRID_NEIGHBOR_COUNT = Kernel(grid_neighbor_count, space, default, front=on_grid)
+GRID_CELLS = replayable(Kernel(grid_cells, space, default, front=on_grid))
+GRID_COUNT = replayable(Kernel(grid_count, space, default, front=on_grid))
+GRID_NEIGHBOR_COUNT = replayable(Kernel(grid_neighbor_count, space, default, front=on_grid))

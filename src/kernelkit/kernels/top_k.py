@@ -12,7 +12,7 @@ import torch
 from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile_once
-from kernelkit.kernels import Kernel, Schedule, sort
+from kernelkit.kernels import Kernel, Schedule, replayable, sort
 from kernelkit.kernels.indices import INT_MAX, require_size
 from kernelkit.kernels.threads import PER_THREAD, load, vector_width, warp_reduce
 
@@ -122,4 +122,4 @@ def vector(run: Callable[..., Any], x: torch.Tensor, **options: Any) -> Any:
     return run(x, **options)
 
 
-TOP_K_SMALLEST = Kernel(top_k_smallest, space, default, front=vector)
+TOP_K_SMALLEST = replayable(Kernel(top_k_smallest, space, default, front=vector))

@@ -10,7 +10,7 @@ from kernelkit.candidates import candidate
 from kernelkit.cases import Case
 from kernelkit.compiler.program import compile
 from kernelkit.errors import InputError
-from kernelkit.kernels import Kernel, attention, contraction
+from kernelkit.kernels import Kernel, attention, contraction, replayable
 from kernelkit.kernels.pack import dense
 from kernelkit.operators import op
 from kernelkit.targets import Target
@@ -32,7 +32,7 @@ def build(case: Case, target: Target, **fixed: Any) -> Run:
 
 
 def composed(factory: Callable[..., Run], stages: Callable[..., Stages], front: Run) -> Kernel:
-    return Kernel(factory, space=lambda: [{}], default=lambda: {}, front=front, stages=stages)
+    return replayable(Kernel(factory, space=lambda: [{}], default=lambda: {}, front=front, stages=stages))
 
 
 def mlp_stages(M: int, E: int, F: int, N: int, dtype: str, activation: str) -> Stages:

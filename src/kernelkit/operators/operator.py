@@ -1,23 +1,25 @@
 """An op as users call it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import _any_requires_grad
 from torch.compiler import is_compiling
 
 from kernelkit.candidates import candidate, case_values
 from kernelkit.cases import Case
 from kernelkit.cases.from_spec import kernel_map
-from kernelkit.compiler.launcher import watching
+from kernelkit.compiler.launcher import WATCHED, watching
 from kernelkit.devices import Device, resolve
 from kernelkit.dtypes import dtype_name
 from kernelkit.errors import InputError, unknown
 from kernelkit.kernels import Kernel, Schedule, call_with, entries_for, load_kernel
 from kernelkit.operators import library
 from kernelkit.operators.plan import Choice, case_of, choose, plan, require_tensors
-from kernelkit.operators.replay import Tensors, kind_of_call, replay
+from kernelkit.operators.replay import Inputs, StillHeld, kind_of_call, replay
 from kernelkit.schedules import as_schedule
 from kernelkit.spec import Spec
 from kernelkit.targets import target_of
@@ -44,6 +46,7 @@ class Operator:
         self._names, self._defaults = tuple(spec.inputs), dict(spec.op.options)
         self._options = set(self._defaults)
         self._takes_dtype = spec.takes_dtype  # torch.compile cannot trace into the spec.
+        self._takes_complex = any("complex" in dtype for dtype in spec.op.dtypes)
         self._entries = kernel_map(spec, spec.op) if spec.op.status == "implemented" else {}
         self._plans: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._replays: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
@@ -86,13 +89,12 @@ class Operator:
             tensors = self._positional(tensors, options)
         if is_compiling():
             return self._registered(tensors, schedule, options)
-        for x in tensors:
-            if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
-                require_tensors(self.spec, self._given(tensors))
-                return self._registered(tensors, None if schedule is None else as_schedule(schedule), options)
+        if _any_requires_grad(*tensors) and torch.is_grad_enabled():
+            require_tensors(self.spec, self._given(tensors))
+            return self._registered(tensors, None if schedule is None else as_schedule(schedule), options)
         return self._eager(tensors, schedule, options)
 
-    def _positional(self, tensors: Tensors, options: dict[str, Any]) -> Tensors:
+    def _positional(self, tensors: Inputs, options: dict[str, Any]) -> Inputs:
         """Moves tensors given by keyword out of `options`. Those left out become None."""
         if len(tensors) > len(self._names):
             raise InputError(f"{self.name} takes the tensors ({', '.join(self._names)}); options go by keyword")
@@ -105,7 +107,7 @@ class Operator:
                 raise InputError(f"{self.name}: {unknown('option', name, self._defaults)}")
         return tensors
 
-    def _given(self, tensors: Tensors) -> dict[str, Any]:
+    def _given(self, tensors: Inputs) -> dict[str, Any]:
         return {name: x for name, x in zip(self._names, tensors, strict=True) if x is not None}
 
     @functools.cached_property
@@ -124,8 +126,8 @@ class Operator:
         entries = entries_for(self._entries, target_of(device))
         return self._kernel._replayable and all(load_kernel(entry)._replayable for entry in entries)
 
-    def _eager(self, tensors: Tensors, schedule: Any, options: dict[str, Any]) -> Any:
-        """A warm call that can be replayed costs one look-up, the allocation and the launch."""
+    def _eager(self, tensors: Inputs, schedule: Any, options: dict[str, Any]) -> Any:
+        """A warm call that can be replayed costs one look-up, its allocations and its launches."""
         if schedule is not None:
             schedule = as_schedule(schedule)
         try:
@@ -133,20 +135,25 @@ class Operator:
         except Exception:  # Most likely one of them is no dense tensor, which this names.
             require_tensors(self.spec, self._given(tensors))
             raise
-        if repeat := self._replays.get(kind):
+        if self._takes_complex:
+            kind += tuple(x is not None and x.is_conj() for x in tensors)
+        inner = WATCHED.get() is not None  # Called by another op, whose replay needs these launches too.
+        if (repeat := self._replays.get(kind)) and not inner:
             return repeat(tensors)
         if kind in self._replays:
             return self._through_front(tensors, schedule, options)
         _, device = require_tensors(self.spec, self._given(tensors))  # The front may then trust its tensors.
         if not self._may_replay(device):
             _remember(self._replays, kind, None)
+        if inner or kind in self._replays:
             return self._through_front(tensors, schedule, options)
-        with watching() as launches:
+        with watching() as watched:
             result = self._through_front(tensors, schedule, options)
-        _remember(self._replays, kind, replay(tensors, launches, result))
+        with contextlib.suppress(StillHeld):
+            _remember(self._replays, kind, replay(tensors, watched, result))
         return result
 
-    def _through_front(self, tensors: Tensors, schedule: Schedule | None, options: dict[str, Any]) -> Any:
+    def _through_front(self, tensors: Inputs, schedule: Schedule | None, options: dict[str, Any]) -> Any:
         """A front may serve a call with another program, to which the schedule does not apply."""
         if schedule is None:
             return self._front(self._run, *tensors, **options)
@@ -165,7 +172,7 @@ class Operator:
             )
         return result
 
-    def _case(self, tensors: Tensors, options: dict[str, Any]) -> tuple[Case, torch.device]:
+    def _case(self, tensors: Inputs, options: dict[str, Any]) -> tuple[Case, torch.device]:
         given = self._given(tensors)
         dtype, device = require_tensors(self.spec, given)
         defaults = {name: value for name, value in self._defaults.items() if value is not None}

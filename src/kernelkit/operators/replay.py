@@ -1,20 +1,28 @@
-"""Where a call came down to one launch, later calls of its kind repeat that launch and skip the Python around it."""
+"""Later calls of a kind repeat the launches that the first one made, and skip the Python around them."""
 
+import math
+import weakref
 from collections.abc import Callable
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from kernelkit import winners
-from kernelkit.compiler.launcher import Launches, View, native
+from kernelkit.compiler.launcher import Check, Launches, Watched, on, sequence, view
+from kernelkit.compiler.native import native
 from kernelkit.kernels.pack import ALIGNMENT
 
-Tensors = tuple[Any, ...]
+Inputs = tuple[Any, ...]
 """As in a spec's inputs, with None for those left out."""
 
+SCRATCH_ALIGNMENT = 512
+"""As torch aligns an allocation on a GPU."""
 
-def kind_of_call(tensors: Tensors, schedule: Any, options: dict[str, Any]) -> tuple[Any, ...]:
+
+def kind_of_call(tensors: Inputs, schedule: Any, options: dict[str, Any]) -> tuple[Any, ...]:
     """All that a plan or a replay may go by. It raises unless each of `tensors` is None or has plain memory."""
     for x in tensors:
         if x is not None and x.is_neg():
@@ -23,26 +31,104 @@ def kind_of_call(tensors: Tensors, schedule: Any, options: dict[str, Any]) -> tu
     return layouts, winners.revision, repr(options) if options else "", schedule is None or repr(schedule)
 
 
-def replay(tensors: Tensors, launches: Launches, result: Any) -> Callable[..., Any] | None:
-    """From such `tensors` to such a `result`, if one launch took nothing but scalars and views of these."""
-    if len(launches) != 1 or not isinstance(result, torch.Tensor) or not result.is_contiguous():
-        return None
-    starts = [None if x is None else (x.data_ptr(), x.dtype) for x in (*tensors, result)]
-    if starts[-1] in starts[:-1] or not all(x is None or x.numel() for x in (*tensors, result)):
-        return None
-    (launcher, args), arguments = launches[0], []
-    for arg in args:
-        if isinstance(arg, torch.Tensor):
-            start = (arg.data_ptr(), arg.dtype)
-            if start not in starts or (start == starts[-1] and arg.numel() != result.numel()):
-                return None
-            arg = View(starts.index(start), tuple(arg.shape), arg.stride())
-        arguments.append(arg)
-    # torch parses separate sizes faster than a tuple of them, and a model tensor faster than a dtype and a device.
-    launch, allocate = launcher.bind(arguments), partial(result.new_empty(0).new_empty, *result.shape or [()])
+class StillHeld(Exception):
+    """Memory outlived the call. It may hold constants, or an observer such as the check may have kept it this once."""
 
-    def repeat(given: Tensors) -> torch.Tensor:
-        launch(*given, output := allocate())
-        return output
+
+class _CannotRepeat(Exception):
+    pass
+
+
+def _storage(x: torch.Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+def _direct_allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """The one that torch.compile's code uses, where torch has it. It takes half of `torch.empty`'s time."""
+    try:
+        empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    except AttributeError:
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    return partial(empty, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+
+class _Memory:
+    """Says where a launch's tensor lies: in an input, in a tensor that the host gets back, or in scratch memory.
+
+    All of the scratch memory becomes one tensor, which comes after the others.
+    """
+
+    def __init__(self, inputs: Inputs, made: list[torch.Tensor]) -> None:
+        self.starts = {x.data_ptr(): index for index, x in enumerate(inputs) if x is not None}
+        self.given = {_storage(x) for x in inputs if x is not None}
+        self.places = {_storage(y): (len(inputs) + index, 0) for index, y in enumerate(made)}
+        self.scratch_index, self.scratch_bytes = len(inputs) + len(made), 0
+        self.scratch: list[weakref.ref[torch.UntypedStorage]] = []
+        whole = all(y.is_contiguous() and 0 < y.nbytes == y.untyped_storage().nbytes() for y in made)
+        if not whole or len(self.places.keys() - self.given) < len(made) or 0 in self.starts:
+            raise _CannotRepeat
+
+    def locate(self, x: Any) -> Any:
+        if isinstance(x, int | float):
+            return x
+        if not isinstance(x, torch.Tensor):
+            raise _CannotRepeat
+        storage = x.untyped_storage()
+        start = storage.data_ptr()
+        if start in self.given:
+            if x.data_ptr() not in self.starts:
+                raise _CannotRepeat
+            return view(x, self.starts[x.data_ptr()], 0)
+        if start not in self.places:
+            self.places[start] = self.scratch_index, self.scratch_bytes
+            self.scratch_bytes += -(-storage.nbytes() // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+            self.scratch.append(weakref.ref(storage))
+        source, offset = self.places[start]
+        return view(x, source, offset + x.data_ptr() - start)
+
+
+def replay(tensors: Inputs, watched: Watched, result: Any) -> Callable[[Inputs], Any] | None:
+    """From such `tensors` to such a `result`, if the watched launches can make it again. It drops their arguments."""
+    several = isinstance(result, tuple)
+    results = [*result] if several else [result]
+    made, checks = [*results, *(x for _, x in watched.checks)], [check for check, _ in watched.checks]
+    if not watched.launches or not all(isinstance(y, torch.Tensor) for y in made):
+        return None
+    try:
+        memory = _Memory(tensors, made)
+        launches: Launches = [(launcher, [*map(memory.locate, args)]) for launcher, args in watched.launches]
+    except _CannotRepeat:
+        return None
+    watched.launches.clear()
+    if any(storage() is not None for storage in memory.scratch):
+        raise StillHeld
+    return on(made[0].device, _repeater(sequence(launches), made, memory.scratch_bytes, checks, several))
+
+
+def _repeater(
+    launch: Callable[..., None], made: list[torch.Tensor], scratch_bytes: int, checks: list[Check], several: bool
+) -> Callable[[Inputs], Any]:
+    """`made` has the results, and then a tensor for each check."""
+    count, device = len(made) - len(checks), made[0].device
+    wanted = [(tuple(y.shape), y.dtype) for y in made]
+    if scratch_bytes:  # As floats, which the check fills with NaN.
+        wanted.append(((scratch_bytes // 4,), torch.float32))
+    visible = [partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in wanted]
+    direct = [_direct_allocator(shape, dtype, device) for shape, dtype in wanted]
+    first, scratch = direct[0], direct[-1] if scratch_bytes else NoneType
+    plain = len(made) == 1 and not several
+
+    def repeat(given: Inputs) -> Any:
+        if has_torch_function(given):  # A mode may stand in for torch.empty, as the check's does to guard memory.
+            fresh = [allocate() for allocate in visible]
+        elif plain:
+            launch(*given, output := first(), scratch())
+            return output
+        else:
+            fresh = [allocate() for allocate in direct]
+        launch(*given, *fresh)
+        for index, check in enumerate(checks, count):
+            check(fresh[index])
+        return tuple(fresh[:count]) if several else fresh[0]
 
     return repeat
