@@ -1,5 +1,6 @@
 """Times the default rules on shapes that they were never tuned on: `python benchmarks/neighbours.py OUT.csv`."""
 
+import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import kernelkit as kk
 from kernelkit.tablefile import write_csv
 
 SHAPES: list[tuple[str, dict[str, Any]]] = [
-    ("matmul", {"M": 1536, "N": 1536, "K": 1536}),
-    ("matmul", {"M": 6144, "N": 5120, "K": 3072}),
-    ("matmul", {"M": 3608, "N": 4504, "K": 2808}),
-    ("matmul", {"M": 96, "N": 7168, "K": 7168}),
+    ("matmul", {"M": 1152, "N": 1152, "K": 1152}),
+    ("matmul", {"M": 2432, "N": 2432, "K": 2432}),
+    ("matmul", {"M": 5120, "N": 6656, "K": 3584}),
+    ("matmul", {"M": 3800, "N": 4296, "K": 3944}),
+    ("matmul", {"M": 112, "N": 7680, "K": 7680}),
     ("matmul", {"M": 32, "N": 11008, "K": 4096}),
-    ("linear", {"M": 3072, "N": 11008, "K": 4096}),
+    ("linear", {"M": 3584, "N": 13824, "K": 5120}),
     ("attention", {"B": 2, "H": 24, "S": 3072, "D": 128, "causal": False}),
     ("attention", {"B": 2, "H": 24, "S": 3072, "D": 128, "causal": True}),
     ("attention", {"B": 6, "H": 12, "S": 2560, "D": 64, "causal": False}),
@@ -40,9 +42,20 @@ SHAPES: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
+def drawn(count: int = 20) -> list[tuple[str, dict[str, Any]]]:
+    """Products up to 8192³, log-uniformly from 192×1024×1024. Every fourth has rows that straddle L2's lines."""
+    generator = random.Random(0)
+
+    def size(least: int, step: int) -> int:
+        return int(least * (8192 / least) ** generator.random()) // step * step
+
+    steps = (64 if index % 4 else 8 for index in range(count))
+    return [("matmul", {"M": size(192, 8), "N": size(1024, step), "K": size(1024, step)}) for step in steps]
+
+
 def cases() -> list[Any]:
     """What is not given is as in the op's first benchmark case."""
-    return [kk.op(name).spec.case(category="bench-gpu", **values) for name, values in SHAPES]
+    return [kk.op(name).spec.case(category="bench-gpu", **values) for name, values in SHAPES + drawn()]
 
 
 if __name__ == "__main__":

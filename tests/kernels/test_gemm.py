@@ -84,6 +84,62 @@ def test_hopper_schedules_are_right(index, hopper):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tile", gemm_hopper.TURNED, ids=str)
+def test_turned_tiles_are_right(tile, hopper):
+    """With a bias, and with an addend in a batch. The last tiles of both axes overlap their neighbours."""
+    a, b, c = (integers(2, *shape, device=hopper) for shape in ((601, 904), (904, 520), (601, 520)))
+    schedule = gemm_hopper._schedule(*tile, 1, 1, 1, H100) | {"blocks": 4}
+    assert torch.equal(kk.op("gett")(a, b, c, schedule=schedule), product(a, b) + c)
+    w, bias = b[0].T.contiguous(), c[0, 0]
+    assert torch.equal(kk.op("linear")(a[0], w, bias, schedule=schedule), product(a[0], b[0]) + bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_m", [128, 144])
+@pytest.mark.parametrize(
+    ("M", "N", "turn_a", "knobs"),
+    [
+        (300, 264, False, {"cluster_m": 2}),
+        (300, 264, False, {"cluster_n": 2}),
+        (300, 264, False, {"splits": 2}),
+        (300, 263, False, {}),
+        (100, 72, False, {}),
+        (304, 264, True, {}),
+        (301, 264, True, {}),
+    ],
+)
+def test_tiles_at_an_edge_are_right(M, N, turn_a, knobs, block_m, hopper):
+    a = integers(520, M, device=hopper).T if turn_a else integers(M, 520, device=hopper)
+    b = integers(520, N, device=hopper)
+    schedule = gemm_hopper._schedule(block_m, 128, 1, 1, 1, H100) | knobs
+    assert torch.equal(kk.op("matmul")(a, b, schedule=schedule), product(a, b))
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize(("size", "wgmma", "store"), [(1536, "m64n144", "x4.trans.m8n8"), (2048, "m64n256", "x4.m8n8")])
+def test_results_leave_through_stmatrix(size, wgmma, store):
+    chosen = candidate(kk.op("matmul").case("bfloat16", M=size, N=size, K=size), None, H100)
+    ptx = chosen.trace(chosen.default())[1][0].build(H100).ptx.read_text()
+    assert wgmma in ptx and f"stmatrix.sync.aligned.{store}" in ptx and "st.shared" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("op", "fixed", "turned"),
+    [
+        ("matmul", {}, True),
+        ("matmul", {"transpose_a": True}, False),
+        ("linear", {}, True),
+        ("linear", {"transpose_x": True}, False),
+        ("tgett", {}, False),
+        ("tgett", {"transpose_a": True}, True),
+    ],
+)
+def test_a_tile_is_turned_only_where_the_rows_of_a_are_contiguous(op, fixed, turned):
+    case = kk.op(op).case("bfloat16", M=1536, N=1536, K=1536, **({"B": 1} if op == "tgett" else {}))
+    assert (candidate(case, None, H100, fixed=fixed).default()["block_m"] % 64 > 0) == turned
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "N"), [(torch.float16, 32768), (torch.float16, 32769), (torch.float32, 32768)])
 def test_result_of_more_than_2_31_elements(dtype, N):
     if torch.cuda.mem_get_info()[0] < 12 << 30:

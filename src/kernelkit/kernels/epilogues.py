@@ -39,11 +39,15 @@ def fused_gemm(gemm: Callable[..., Any], arguments: Callable[..., dict[str, Any]
     return call_with(gemm, values | call_with(arguments, values))
 
 
-def specialize(gemm: Kernel, arguments: Callable[..., dict[str, Any]], front: Callable[..., Any] | None) -> Kernel:
-    """An op made of a GEMM. `arguments` turns the op's own values into `epilogue`, `transpose_a` and `transpose_b`."""
-    inherited = inspect.signature(gemm.factory).parameters
+def _fused(function: Callable[..., Any], arguments: Callable[..., dict[str, Any]]) -> Callable[..., Any]:
+    inherited = inspect.signature(function).parameters
     parameters = {name: p for name, p in inherited.items() if name not in ("epilogue", "transpose_a", "transpose_b")}
     parameters |= inspect.signature(arguments).parameters
-    factory: Any = functools.partial(fused_gemm, gemm.factory, arguments)
-    factory.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters.values()])
-    return replace(gemm, factory=factory, front=front)
+    fused: Any = functools.partial(fused_gemm, function, arguments)
+    fused.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters.values()])
+    return fused
+
+
+def specialize(gemm: Kernel, arguments: Callable[..., dict[str, Any]], front: Callable[..., Any] | None) -> Kernel:
+    """An op made of a GEMM. `arguments` turns the op's own values into `epilogue`, `transpose_a` and `transpose_b`."""
+    return replace(gemm, factory=_fused(gemm.factory, arguments), default=_fused(gemm.default, arguments), front=front)

@@ -5,6 +5,7 @@ blocks fetches the operand that they share once, by multicast. Where tiles are t
 K is split among blocks, and a second launch adds up their float32 sums in a fixed order.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 
 import tilelang.language as T
 import torch
-from tilelang.layout import make_swizzled_layout
+from tilelang.layout import make_quarter_bank_swizzled_layout, make_swizzled_layout
 from tvm.tirx import PrimFunc
 
 from kernelkit.compiler.program import compile
@@ -22,6 +23,9 @@ from kernelkit.kernels.gemm import grouped_tile
 from kernelkit.kernels.pack import packed
 from kernelkit.kernels.products import window
 from kernelkit.targets import Target
+
+STAGING = 8192
+"""The most elements that leave for global memory at a time."""
 
 
 def persistent_matmul(
@@ -34,20 +38,32 @@ def persistent_matmul(
 
     The second warpgroup lets the first take a tile's last `lead` steps before it. Each then has the tensor cores
     while the other is in its epilogue.
+
+    wgmma's tiles are 64 high, and any multiple of 8 wide. So where `block_m` is no multiple of 64, the tile is
+    turned: computed as b's transpose times a's, and transposed back on its way out.
     """
     a_shape, a_tile = ((K, padded(M)), (block_k, block_m)) if transpose_a else ((M, padded(K)), (block_m, block_k))
     b_shape, b_tile = ((N, padded(K)), (block_n, block_k)) if transpose_b else ((K, padded(N)), (block_k, block_n))
     c_shape, c_dtype = ((splits, *batch, M, N), "float32") if splits > 1 else ((*batch, M, N), dtype)
     tiles_m, tiles_n = -(-M // (block_m * cluster_m)), -(-N // (block_n * cluster_n))
     steps, work = -(-K // (block_k * splits)), math.prod(batch) * splits * tiles_m * tiles_n
-    cluster, groups = cluster_m * cluster_n, min(2, block_m // 64)
+    turned = block_m % 64 > 0
+    flip = functools.partial(ring.flipped, turned)
+    height, width = flip(block_m, block_n)  # Of wgmma's accumulator.
+    cluster, groups = cluster_m * cluster_n, min(2, height // 64)
     clusters, consumers = min(blocks // cluster, work), 128 * groups
-    staged, part_n = splits == 1 and padded(N) == N, min(64, block_n, 8192 // block_m)
+    staged, panel = splits == 1 and padded(N) == N, math.gcd(width, 16 if turned else min(64, STAGING // height))
+    part_shape, slots = (1, *flip(height, panel)), max(2, STAGING // (height * panel)) if turned else 2
     # TMA is slow to make zeros. Rows of `a` that are left unloaded only reach rows of `c` that are never stored.
     a_box = a_tile if transpose_a or block_m <= M else (padded(M), 64)
     # The group that waits still holds a stage, and the other must find all of its steps in the rest.
     lead = max(0, min(lead, stages - 1)) if groups > 1 and steps > 2 * stages else 0
     a_mask, b_mask = (2**size - 1 if size > 1 else None for size in (cluster_n, cluster_m))
+
+    def start(tile: Any, size: int, extent: int, contiguous: bool) -> Any:
+        """Where it can, a tile at the edge moves back inside, and stores some of its neighbour's results again."""
+        movable = size <= extent and extent % (size * cluster) and not (contiguous and extent % 8)
+        return T.min(tile * size, extent - size) if movable else tile * size
 
     def locate(block: Any, turn: Any) -> tuple[Any, ...]:
         """A tile's share of K, its place in the batch, and its corner."""
@@ -55,7 +71,8 @@ def persistent_matmul(
         outer = index // (tiles_m * tiles_n)
         tile_m, tile_n = grouped_tile(index % (tiles_m * tiles_n), tiles_m, tiles_n, max(1, band // cluster_m))
         row, column = tile_m * cluster_m + block % cluster_m, tile_n * cluster_n + block % cluster_n
-        return outer % splits, (outer // splits,) if batch else (), row * block_m, column * block_n
+        corner = start(row, block_m, M, transpose_a), start(column, block_n, N, True)
+        return outer % splits, (outer // splits,) if batch else (), *corner
 
     @T.prim_func
     def matmul(
@@ -72,13 +89,15 @@ def persistent_matmul(
         ) as block:
             left = ring.alloc(stages, a_tile, dtype, consumers, cluster)
             right = T.alloc_shared((stages, *b_tile), dtype)  # It shares the barriers of `left`.
-            staging = T.alloc_shared((2, block_m, part_n), dtype)
-            total = T.alloc_fragment((block_m, block_n), "float32")
-            part = T.alloc_fragment((block_m, part_n), dtype)
+            staging = T.alloc_shared((slots, *part_shape[1:]), dtype)
+            total = T.alloc_fragment((height, width), "float32")
+            part = T.alloc_fragment(part_shape, dtype)
             biases = T.alloc_fragment((block_n,), dtype)
             if staged:
-                T.annotate_layout({staging: make_swizzled_layout(staging)})
-                T.annotate_layout({part: ring.accumulator_layout(block_m, part_n, groups)})
+                T.annotate_layout(
+                    {staging: (make_quarter_bank_swizzled_layout if turned else make_swizzled_layout)(staging)}
+                )
+                T.annotate_layout({part: ring.accumulator_layout(part_shape, groups, turned)})
             turns = T.ceildiv(work - block // cluster, clusters)
             thread = T.get_thread_binding()
             if cluster > 1:
@@ -114,7 +133,8 @@ def persistent_matmul(
                             T.sync_threads(1, 256)
                         ring.wait(left, count)
                         T.wgmma_gemm(
-                            left.tile(count), right[count % stages, :, :], total, transpose_a, transpose_b,
+                            *flip(left.tile(count), right[count % stages, :, :]), total,
+                            *flip(transpose_a != turned, transpose_b != turned),
                             T.GemmWarpPolicy.FullRow, clear_accum=step == 0,
                         )  # fmt: skip
                         T.wait_wgmma(1)  # This step's products stay in flight; the last step's stage is free.
@@ -126,19 +146,20 @@ def persistent_matmul(
                     T.warpgroup_fence_operand(total, num_regs=block_m * block_n // consumers)
                     ring.release(left, turn * steps + steps - 1)
                     if staged:  # In narrow parts, which leaves room for another stage.
-                        for p in T.unroll(block_n // part_n, explicit=True):
-                            for i, j in T.Parallel(block_m, part_n):
-                                place = (*at, row + i, column + p * part_n + j)
-                                part[i, j] = apply(
-                                    epilogue, total[i, p * part_n + j], biases[p * part_n + j], addend[place]
+                        for p in T.unroll(width // panel, explicit=True):
+                            down, across = flip(0, p * panel)
+                            for i, j in T.Parallel(*part_shape[1:]):
+                                place = (*at, row + down + i, column + across + j)
+                                part[0, i, j] = apply(
+                                    epilogue, total[flip(down + i, across + j)], biases[across + j], addend[place]
                                 )
-                            corner = (*at, row, column + p * part_n)
-                            ring.store(part, staging, turn * (block_n // part_n) + p, c, corner, groups)
+                            corner = (*at, row + down, column + across)
+                            ring.store(part, staging, turn * (width // panel) + p, c, corner, groups, turned)
                     else:
                         for i, j in T.Parallel(block_m, block_n):
                             place = (*at, row + i, column + j)
                             c[(split, *place) if splits > 1 else place] = apply(
-                                epilogue, total[i, j], biases[j], addend[place]
+                                epilogue, total[flip(i, j)], biases[j], addend[place]
                             )
                 T.tma_store_wait(0)
             if cluster > 1:
@@ -185,6 +206,8 @@ def matmul(
 ) -> PrimFunc | Callable[..., torch.Tensor]:  # fmt: skip
     if min(cluster_m, cluster_n) > 1 or stages < 2:
         raise ValueError("a cluster is one row or one column of blocks, and the pipeline has at least two stages")
+    if block_m % 16 or (block_m % 64 and block_n % 64):
+        raise ValueError("block_m must be a multiple of 16, and block_m or block_n one of 64")
     batch = (B,) if B else ()
     func = persistent_matmul(
         batch, M, N, K, dtype, block_m, block_n, block_k, stages, cluster_m, cluster_n, splits, blocks, band,
@@ -203,16 +226,22 @@ def matmul(
 
 
 TILES = {
-    (128, 256): 1.0, (256, 128): 0.97, (128, 192): 0.97, (128, 128): 0.92,
-    (64, 128): 0.8, (128, 64): 0.7, (64, 64): 0.55,
+    (128, 256): 1.0, (256, 128): 0.97, (128, 192): 0.97, (128, 128): 0.88,
+    (64, 128): 0.68, (128, 64): 0.62, (64, 64): 0.5,
 }  # fmt: skip
 """Each tile's speed, as a share of the best. A small tile moves more bytes for each product."""
+TURNED = {
+    (144, 128): 0.86, (160, 128): 0.9, (176, 128): 0.9, (208, 128): 0.9, (224, 128): 0.9, (240, 128): 0.92,
+    (80, 256): 0.87,
+}  # fmt: skip
+"""The same for the tiles in between, which can fill a wave that the others leave half empty."""
 
 
 def _schedule(block_m: int, block_n: int, cluster_m: int, cluster_n: int, splits: int, target: Target) -> Schedule:
     """A step of the smallest tile takes less time than its barriers do, and so goes twice as deep."""
     block_k = 128 if block_m * block_n <= 64 * 64 else 64
-    room = target.shared_bytes - 1024 - (4 * min(block_m * min(block_n, 64), 8192) if splits == 1 else 0)
+    staging = 2 * STAGING if block_m % 64 else 4 * min(block_m * min(block_n, 64), STAGING)
+    room = target.shared_bytes - 1024 - (staging if splits == 1 else 0)
     stages = min(8, room // (2 * block_k * (block_m + block_n)))
     knobs = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "stages": stages}
     return knobs | {"cluster_m": cluster_m, "cluster_n": cluster_n, "splits": splits, "blocks": target.sms}
@@ -221,39 +250,40 @@ def _schedule(block_m: int, block_n: int, cluster_m: int, cluster_n: int, splits
 def space(M: int, N: int, target: Target, B: int = 1) -> list[Schedule]:
     """Splits of K where tiles are few, and otherwise a pipeline of one stage less."""
     plain = [_schedule(*tile, *cluster, 1, target) for tile in TILES for cluster in ((1, 1), (2, 1), (1, 2))]
+    turned = [_schedule(*tile, 1, 1, 1, target) for tile in TURNED]
     if target.sms < 2 * B * -(-M // 128) * -(-N // 256):
-        return plain + [schedule | {"stages": schedule["stages"] - 1} for schedule in plain[:15]]
+        return plain + [schedule | {"stages": schedule["stages"] - 1} for schedule in plain[:15]] + turned
     tiles = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
-    return plain + [_schedule(*tile, 1, 1, splits, target) for tile in tiles for splits in (2, 4, 8)]
+    return plain + [_schedule(*tile, 1, 1, splits, target) for tile in tiles for splits in (2, 4, 8)] + turned
 
 
-STRADDLING_ROW = 145
+STRADDLING_ROW = 135
 """Where a tile's rows straddle L2's lines, fetching one takes as long as this many of a tile's products."""
+WORTH_A_CLUSTER = 5e7
+"""A block's products in about 15 µs. A cluster costs 1 to 3 µs, and gains only where rows straddle lines."""
 
 
-def default(M: int, N: int, K: int, target: Target, B: int = 1) -> Schedule:
+def default(M: int, N: int, K: int, target: Target, B: int = 1, transpose_a: bool = False) -> Schedule:
     """The tile whose waves end soonest. K is split if that leaves half of the card idle."""
 
     def count(tile: tuple[int, int], pair: tuple[int, int] = (1, 1)) -> int:
         return B * -(-M // (tile[0] * pair[0])) * -(-N // (tile[1] * pair[1])) * max(pair)
 
     def compute(tile: tuple[int, int], pair: tuple[int, int] = (1, 1)) -> float:
-        return -(-count(tile, pair) // target.sms) * tile[0] * tile[1] / TILES[tile]
+        return -(-count(tile, pair) // target.sms) * tile[0] * tile[1] / (TILES | TURNED)[tile]
 
     def straddling(tile: tuple[int, int], pair: tuple[int, int]) -> float:
         rows = tile[0] / pair[1] + tile[1] / pair[0]
         return max(compute(tile, pair), count(tile, pair) / target.sms * rows * STRADDLING_ROW)
 
     tiles = [tile for tile in TILES if tile[0] < max(2 * M, 65) and tile[1] < max(2 * N, 65)]
+    if not transpose_a and N % 8 == 0:  # Or a turned tile loads, or stores, in small pieces.
+        tiles += [tile for tile in TURNED if tile[0] <= M and tile[1] <= N and target.sms < 2 * count(tile)]
     tile = min(tiles, key=compute)
     splits = max(1, min(target.sms // count(tile), K // 1024))
-    # A cluster costs a microsecond. It pays where L2 is the limit: rows that straddle its lines, or small tiles.
-    pairs = [(2, 1), (1, 2)] if splits == 1 and M > 64 else []
-    if pairs and K >= 1024 and (K % 64 or N % 64):
-        tile, pair = min(itertools.product(tiles, [*pairs, (1, 1)]), key=lambda choice: straddling(*choice))
-    else:
-        paired = K >= 3072 and tile != (128, 256)
-        pair = next((pair for pair in pairs if paired and count(tile, pair) == count(tile)), (1, 1))
+    pair = (1, 1)
+    if splits == 1 and M > 64 and K >= 1024 and (K % 64 or N % 64) and compute(tile) * K > WORTH_A_CLUSTER:
+        tile, pair = min(itertools.product(tiles, [(2, 1), (1, 2), pair]), key=lambda choice: straddling(*choice))
     return _schedule(*tile, *pair, splits, target)
 
 

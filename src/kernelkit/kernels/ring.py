@@ -73,22 +73,37 @@ def release(ring: Ring, count: Any) -> None:
         T.mbarrier_arrive(ring.empty[count % ring.stages], lane)
 
 
-def accumulator_layout(rows: int, columns: int, groups: int) -> T.Fragment:
-    """Where wgmma leaves its sums: of each 16 x 8 that a warp holds, a lane has two neighbours in two rows."""
+def flipped(turned: bool, i: Any, j: Any) -> tuple[Any, Any]:
+    return (j, i) if turned else (i, j)
+
+
+def accumulator_layout(shape: tuple[int, ...], groups: int, turned: bool = False) -> T.Fragment:
+    """Where wgmma leaves its sums: of each 16 x 8 that a warp holds, a lane has two neighbours in two rows.
+
+    With `turned`, the last two axes are its columns and its rows. Any axis before them has the size 1.
+    """
+    rows, columns = flipped(turned, *map(int, shape[-2:]))
     share = rows // groups
 
-    def place(i: Any, j: Any) -> tuple[Any, Any]:
+    def place(*index: Any) -> tuple[Any, Any]:
+        i, j = flipped(turned, *index[-2:])
         thread = i // share * 128 + i % 64 // 16 * 32 + i % 8 * 4 + j % 8 // 2
         return thread, i % share // 64 * (columns // 2) + j // 8 * 4 + i % 16 // 8 * 2 + j % 2
 
-    return T.Fragment((rows, columns), forward_fn=place)
+    return T.Fragment(shape, forward_fn=place)
 
 
 @T.macro
-def store(values: Any, staging: Any, count: Any, target: Any, corner: tuple[Any, ...], groups: int) -> None:
-    """Sends an accumulator out by TMA through a ring of tiles. Each warp sends its own rows, and waits for no other."""
-    slots, rows, columns = map(int, staging.shape)
+def store(
+    values: Any, staging: Any, count: Any, target: Any, corner: tuple[Any, ...], groups: int, turned: bool = False
+) -> None:
+    """Sends an accumulator out by TMA through a ring of tiles. Each warp sends its own rows, and waits for no other.
+
+    TileLang uses stmatrix only if `values` has as many axes as `staging`.
+    """
+    slots, (rows, columns) = int(staging.shape[0]), flipped(turned, *map(int, staging.shape[1:]))
     share, panel, warp = rows // groups, min(64, columns), T.get_thread_binding() // 32
+    box = flipped(turned, 16, panel)
     T.tma_store_wait((slots - 1) * (share // 64) * (columns // panel))
     T.sync_warp()
     T.copy(values, staging[count % slots, :, :])
@@ -96,6 +111,6 @@ def store(values: Any, staging: Any, count: Any, target: Any, corner: tuple[Any,
     T.sync_warp()
     for down in T.unroll(share // 64):
         for across in T.unroll(columns // panel):
-            row, column = warp // 4 * share + down * 64 + warp % 4 * 16, across * panel
-            into = window(target, (*corner[:-2], corner[-2] + row, corner[-1] + column), (16, panel))
-            T.tma_copy(window(staging, (count % slots, row, column), (16, panel)), into, leader_scope_threads=32)
+            row, column = flipped(turned, warp // 4 * share + down * 64 + warp % 4 * 16, across * panel)
+            into = window(target, (*corner[:-2], corner[-2] + row, corner[-1] + column), box)
+            T.tma_copy(window(staging, (count % slots, row, column), box), into, leader_scope_threads=32)
