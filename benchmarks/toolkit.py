@@ -125,7 +125,7 @@ def host() -> None:
     def call(function: Callable[..., Any], *shapes: tuple[int, ...], **options: Any) -> Callable[[], Any]:
         return partial(function, *[torch.randn(shape, device="cuda").half() for shape in shapes], **options)
 
-    def of(case: kk.Case) -> Callable[[], Any]:
+    def of(case: Any) -> Callable[[], Any]:
         return partial(as_function(kk.op(case.op), case, torch.device("cuda")), *case.inputs("cuda"))
 
     block = [(1, 64, 64), vector, (192, 64), matrix, vector, matrix, matrix, matrix]

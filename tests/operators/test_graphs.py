@@ -30,10 +30,12 @@ def warm(function, x):
 
 
 def went_as_a_graph(function, x):
+    """Then the profiler ties both kernels to one call of the driver."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         function(x)
         torch.cuda.synchronize()
-    return any("GraphLaunch" in event.name for event in profile.events())
+    first, second = (e for e in profile.profiler.kineto_results.events() if "fold_columns" in e.name())
+    return first.correlation_id() == second.correlation_id()
 
 
 @pytest.mark.parametrize("allowed", ["1", "0"])

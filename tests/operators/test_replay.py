@@ -1,8 +1,11 @@
 """A warm call skips the op's host code, and must still give what the first call of its kind gave."""
 
+import copy
 import dataclasses
+from fractions import Fraction
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,7 +87,7 @@ def test_a_cache_that_cannot_be_written_still_gives_the_native_calls(tmp_path, m
     (tmp_path / "programs").touch()
     monkeypatch.setenv("KERNELKIT_CACHE", str(tmp_path))
     layouts = native.__wrapped__("layouts")
-    assert layouts(16, torch.ones(4)) == layouts(16, torch.ones(4)) != layouts(16, torch.ones(5))
+    assert layouts(16, 0, torch.ones(4)) == layouts(16, 0, torch.ones(4)) != layouts(16, 0, torch.ones(5))
 
 
 def test_a_tensor_with_no_memory_is_refused():
@@ -112,6 +115,16 @@ def test_a_sequence_passes_the_views_and_scalars_that_were_bound():
     run = sequence([(note, [view(turned, 2, 4), 2**40, 0.5]), (note, [view(wide, 2, 8), view(torch.empty(2), 0, 0)])])
     run(torch.ones(2, 3), None, words)
     assert seen == [[[[1, 5], [2, 6]], 2**40, 0.5], [2 + (3 << 32), [1.0, 1.0]]]
+
+
+def test_a_call_that_interrupts_another_leaves_it_its_own_tensors(device):
+    """As a finalizer, a signal handler or a debugger may, between the look-up and the launch."""
+    relu, (x, other) = Operator(kk.op("relu").spec), draw((2, 8), device)
+    relu(x)
+    ((kind, repeat),) = relu._replays.items()
+    relu._replays[kind] = lambda tensors: (kk.op("neg")(other), repeat(tensors))[1]
+    for _ in range(2):
+        assert torch.equal(relu(x), x.relu())
 
 
 def test_memory_that_outlives_a_call_is_not_taken_for_scratch(device):
@@ -152,6 +165,11 @@ def test_a_torch_without_the_direct_allocator_is_served(device, monkeypatch):
     relu = Operator(kk.op("relu").spec)
     for x in draw((2, 8), device):
         assert torch.equal(relu(x), x.relu())
+
+
+def test_options_are_of_one_kind_only_if_they_agree_in_type_and_value():
+    values = [0, 0.0, -0.0, False, None, "0", [0], (0,), [0, 1], np.float32(1), np.float32(2), Fraction(1), Fraction(2)]
+    assert len({kind_of_call((), None, {"alpha": value}) for value in [*values, *copy.deepcopy(values)]}) == len(values)
 
 
 def test_calls_are_of_one_kind_only_if_their_tensors_lie_alike():

@@ -28,13 +28,25 @@ static int64_t number(const std::string& text) {
   return known[text] = ++given;
 }
 
-// Takes an alignment, and then tensors or None. Two calls return the same number only if their tensors agree in dtype,
-// device, shape, strides, address modulo the alignment, and in which of them have the same address.
+using Addresses = std::vector<uintptr_t>;
+
+// The tensors that `layouts` last saw on this thread, so that the launches need not convert them again.
+static thread_local struct {
+  int64_t ticket;
+  Addresses addresses;
+} latest;
+
+// Takes an alignment, a ticket, and then tensors or None. Two calls return the same number only if their tensors agree
+// in dtype, device, shape, strides, address modulo the alignment, and in which of them have the same address.
 extern "C" int __tvm_ffi_layouts(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   static thread_local std::vector<int64_t> words;
   words.clear();
-  for (int i = 1; i < count; i++) {
+  Addresses& addresses = latest.addresses;
+  addresses.clear();
+  latest.ticket = args[1].v_int64;
+  for (int i = 2; i < count; i++) {
     if (args[i].type_index == kTVMFFINone) {
+      addresses.push_back(0);
       words.push_back(-1);
       continue;
     }
@@ -47,8 +59,8 @@ extern "C" int __tvm_ffi_layouts(void*, const TVMFFIAny* args, int32_t count, TV
       TVMFFIErrorSetRaisedFromCStr("ValueError", "a tensor has no memory of its own, as under torch.func's transforms");
       return -1;
     }
-    int first = 1;
-    while (args[first].type_index == kTVMFFINone || address(tensor(args[first])) != address(x)) first++;
+    addresses.push_back(address(x));
+    const int64_t first = std::find(addresses.begin(), addresses.end(), address(x)) - addresses.begin();
     words.insert(words.end(), {x.ndim, x.dtype.code, x.dtype.bits, x.dtype.lanes, x.device.device_type,
                                x.device.device_id, int64_t(address(x) % args[0].v_int64), first});
     words.insert(words.end(), x.shape, x.shape + x.ndim);
@@ -76,7 +88,9 @@ struct Launch {
   std::vector<TVMFFIAny> arguments;
   std::vector<View> views;
 
-  int operator()(const TVMFFIAny* tensors) {
+  // `model` is any tensor on the device.
+  int operator()(const Addresses& addresses, const TVMFFIAny& model) {
+    const DLDevice device = tensor(model).device;
     static thread_local std::vector<TVMFFIAny> passed;
     static thread_local std::vector<DLTensor> made;
     std::vector<Owned> objects;
@@ -84,15 +98,14 @@ struct Launch {
     made.resize(views.size());
     for (size_t i = 0; i < views.size(); i++) {
       View& view = views[i];
-      const DLTensor& source = tensor(tensors[view.source]);
       const int32_t rank = view.extents.size() / 2;
-      made[i] = {reinterpret_cast<void*>(address(source) + view.offset), source.device, rank, view.dtype,
+      made[i] = {reinterpret_cast<void*>(addresses[view.source] + view.offset), device, rank, view.dtype,
                  view.extents.data(), view.extents.data() + rank, 0};
       TVMFFIAny& argument = passed[view.parameter];
       argument.type_index = kTVMFFIDLTensorPtr;
       argument.v_ptr = &made[i];
-      if (source.device.device_type == kDLCPU) {  // Its programs are called through Python, which needs an object.
-        if (TVMFFITensorCreateUnsafeView(tensors[view.source].v_obj, &made[i], &argument.v_ptr)) return -1;
+      if (device.device_type == kDLCPU) {  // Its programs are called through Python, which needs an object.
+        if (TVMFFITensorCreateUnsafeView(model.v_obj, &made[i], &argument.v_ptr)) return -1;
         argument.type_index = kTVMFFITensor;
         objects.emplace_back(argument.v_ptr, TVMFFIObjectDecRef);
       }
@@ -108,26 +121,28 @@ struct Sequence {
   Graphs graphs;
 };
 
-int run(void* self, const TVMFFIAny* tensors, int32_t count, TVMFFIAny*) {
+// Takes tensors or None. A ticket may stand for the first few; if it has expired, this does nothing and returns false.
+int run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   Sequence& sequence = *static_cast<Sequence*>(self);
+  const bool by_ticket = args[0].type_index == kTVMFFIInt;
+  result->type_index = kTVMFFIBool;
+  result->v_int64 = !by_ticket || args[0].v_int64 == latest.ticket;
+  if (!result->v_int64) return 0;
+  Addresses addresses;
+  addresses.reserve(latest.addresses.size() + count);
+  if (by_ticket) addresses = latest.addresses;
+  const TVMFFIAny* model = nullptr;
+  for (const TVMFFIAny* arg = args + by_ticket; arg < args + count; arg++) {
+    addresses.push_back(arg->type_index == kTVMFFINone ? 0 : address(tensor(*(model = arg))));
+  }
   const auto one_by_one = [&] {
     for (Launch& launch : sequence.launches) {
-      if (int status = launch(tensors)) return status;
+      if (int status = launch(addresses, *model)) return status;
     }
     return 0;
   };
-  if (sequence.as_graph) {
-    static thread_local Graphs::Key addresses;
-    addresses.clear();
-    int device = 0;
-    for (int i = 0; i < count; i++) {
-      if (tensors[i].type_index == kTVMFFINone) continue;
-      addresses.push_back(address(tensor(tensors[i])));
-      device = tensor(tensors[i]).device.device_id;
-    }
-    if (sequence.graphs.launch(addresses, device, one_by_one)) return 0;
-  }
-  return one_by_one();
+  const int device = tensor(*model).device.device_id;
+  return sequence.as_graph && sequence.graphs.launch(addresses, device, one_by_one) ? 0 : one_by_one();
 }
 
 }  // namespace

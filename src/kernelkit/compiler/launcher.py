@@ -83,7 +83,7 @@ def _for_native_callers(function: Callable[..., None]) -> tvm_ffi.Function:
     )
 
 
-def sequence(launches: Launches) -> Callable[..., None]:
+def sequence(launches: Launches) -> Callable[..., bool]:
     """Their arguments are numbers and `view`s. The result takes the tensors that those view, and trusts them.
 
     Their device must be the current one. Several CUDA kernels may go to it as one graph: see graphs.h.

@@ -1,5 +1,6 @@
 """Later calls of a kind repeat the launches that the first one made, and skip the Python around them."""
 
+import marshal
 import math
 import weakref
 from collections.abc import Callable
@@ -27,8 +28,12 @@ def kind_of_call(tensors: Inputs, schedule: Any, options: dict[str, Any]) -> tup
     for x in tensors:
         if x is not None and x.is_neg():
             raise BufferError("the memory of a lazily negated view does not hold its values")
-    layouts = native("layouts")(ALIGNMENT, *tensors)
-    return layouts, winners.revision, repr(options) if options else "", schedule is None or repr(schedule)
+    layouts = native("layouts")(ALIGNMENT, id(tensors), *tensors)
+    try:
+        values: bytes | str = marshal.dumps(options, 2) if options else ""  # It takes a quarter of repr's time.
+    except ValueError:
+        values = repr(options)
+    return layouts, winners.revision, values, schedule is None or repr(schedule)
 
 
 class StillHeld(Exception):
@@ -106,7 +111,7 @@ def replay(tensors: Inputs, watched: Watched, result: Any) -> Callable[[Inputs],
 
 
 def _repeater(
-    launch: Callable[..., None], made: list[torch.Tensor], scratch_bytes: int, checks: list[Check], several: bool
+    launch: Callable[..., bool], made: list[torch.Tensor], scratch_bytes: int, checks: list[Check], several: bool
 ) -> Callable[[Inputs], Any]:
     """`made` has the results, and then a tensor for each check."""
     count, device = len(made) - len(checks), made[0].device
@@ -122,7 +127,8 @@ def _repeater(
         if has_torch_function(given):  # A mode may stand in for torch.empty, as the check's does to guard memory.
             fresh = [allocate() for allocate in visible]
         elif plain:
-            launch(*given, output := first(), scratch())
+            if not launch(id(given), output := first(), spare := scratch()):  # The ticket is from `kind_of_call`.
+                launch(*given, output, spare)
             return output
         else:
             fresh = [allocate() for allocate in direct]
