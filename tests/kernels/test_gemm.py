@@ -1,5 +1,7 @@
 """The GEMMs, through `matmul`, `batched_matmul` and `linear`."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -91,7 +93,8 @@ def test_turned_tiles_are_right(tile, hopper):
     schedule = gemm_hopper._schedule(*tile, 1, 1, 1, H100) | {"blocks": 4}
     assert torch.equal(kk.op("gett")(a, b, c, schedule=schedule), product(a, b) + c)
     w, bias = b[0].T.contiguous(), c[0, 0]
-    assert torch.equal(kk.op("linear")(a[0], w, bias, schedule=schedule), product(a[0], b[0]) + bias)
+    for pair in ({}, {"cluster_m": 2}, {"cluster_n": 2}):
+        assert torch.equal(kk.op("linear")(a[0], w, bias, schedule=schedule | pair), product(a[0], b[0]) + bias)
 
 
 @pytest.mark.gpu
@@ -161,6 +164,12 @@ def test_split_k_with_an_epilogue_compiles_for_hopper():
     chosen = candidate(kk.op("linear").case("bfloat16", M=16, N=1024, K=8192, activation="gelu"), None, H100)
     multiply, add = (program.build(H100).ptx.read_text() for program in chosen.trace(chosen.default())[1])
     assert "wgmma" in multiply and "ex2" not in multiply and "ex2" in add
+
+
+def test_a_sweep_tries_the_default_rules_tile_and_cluster():
+    for M, N, K in itertools.product((143, 1536, 3608), (1536, 4504, 11624), (1536, 15738)):
+        rule = gemm_hopper.default(M, N, K, H100)
+        assert rule | {"splits": 1, "stages": 0} in [s | {"stages": 0} for s in gemm_hopper.space(M, N, H100, K=K)]
 
 
 def test_default_rule_keeps_most_of_the_card_busy():

@@ -1,5 +1,6 @@
 """A call of several kernels that keeps meeting the same addresses goes to the GPU as one CUDA graph."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,6 +85,26 @@ def test_threads_share_an_op(column_sums):
     column_sums(inputs[0])
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(wrong, [x.clone() for x in inputs])) == [0] * 4
+
+
+def test_another_thread_may_synchronize_while_graphs_are_made():
+    op, x, done = Operator(kk.op("sum").spec), integers(512, 64), threading.Event()
+
+    def synchronize():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    op(x, dim=0)
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(synchronize)
+        try:
+            for _ in range(200):
+                op._replays.clear()
+                warm(lambda x: op(x, dim=0), x)
+        finally:
+            done.set()
+    assert other.exception() is None
+    assert went_as_a_graph(lambda x: op(x, dim=0), x)
 
 
 def test_kernel_mode_times_the_kernels_of_a_graph():

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 
 import kernelkit as kk
+from kernelkit import kernels, operators
 from kernelkit.checking.guards import GuardedAllocations
+from kernelkit.compiler import native
 from kernelkit.compiler.launcher import Launcher, sequence, view
-from kernelkit.compiler.native import native
 from kernelkit.errors import InputError
 from kernelkit.kernels import replayable
 from kernelkit.operators.operator import Operator
@@ -86,7 +87,7 @@ def test_a_kernel_for_another_device_is_not_imported():
 def test_a_cache_that_cannot_be_written_still_gives_the_native_calls(tmp_path, monkeypatch):
     (tmp_path / "programs").touch()
     monkeypatch.setenv("KERNELKIT_CACHE", str(tmp_path))
-    layouts = native.__wrapped__("layouts")
+    layouts = native._module.__wrapped__()["layouts"]
     assert layouts(16, 0, torch.ones(4)) == layouts(16, 0, torch.ones(4)) != layouts(16, 0, torch.ones(5))
 
 
@@ -101,7 +102,7 @@ def test_a_warm_call_still_validates(device):
         kk.op("cross_entropy")(logits, labels)
     with pytest.raises(InputError, match="4 of the labels are out of the range"):
         kk.op("cross_entropy")(logits, labels + 8)
-    for _ in range(20):
+    for _ in range(40):
         kk.op("gather")(logits, labels)
     labels[2] = 4
     with pytest.raises(InputError, match=r"index\[2\] is out of the range"):
@@ -140,7 +141,40 @@ def test_an_op_that_calls_warm_ops_repeats_their_launches_too(device):
         for a, b, c in draw((3, 3, 8, 8), device):
             torch.testing.assert_close(chain(a, b, c, equation="km,kl,ln->mn"), a.T @ b @ c)
             kk.op("gett")(kk.op("gett")(a, b, equation="km,kl->ml"), c, equation="ml,ln->mn")
-        assert all(chain._replays.values())
+        assert [bool(repeat) for repeat in chain._replays.values()] == [True]
+
+
+@pytest.mark.parametrize("equation", ["", "mk,kl,ln->mn"])
+def test_an_op_is_not_replayed_around_a_users_host_code(equation, monkeypatch):
+    """The user's gett computes on the host. With no equation it is a stage, and with one it is called as an op."""
+
+    def in_torch():
+        return lambda a, b: (a @ b).add_(0)
+
+    def front(run, a, b, c, equation):
+        return kk.op("identity")(a @ b)
+
+    theirs, load = kk.Kernel(in_torch, lambda: [{}], lambda: {}, front=front), kernels.load_object
+    monkeypatch.setattr(kernels, "load_object", lambda entry: theirs if entry.endswith(":GETT") else load(entry))
+    monkeypatch.setattr(operators, "_OPERATORS", {})
+    for a, b, c in torch.randn(3, 3, 12, 12):
+        torch.testing.assert_close(kk.op("contraction_trinary")(a, b, c, equation=equation), a @ b @ c)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError, InputError])
+def test_what_interrupts_a_cpu_program_keeps_its_type(error):
+    def interrupted(x):
+        raise error("stop")
+
+    with pytest.raises(error, match="stop"):
+        sequence([(Launcher(interrupted, torch.device("cpu")), [view(torch.empty(2), 0, 0)])])(torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["prefix_sum", "radix_sort", "batched_inverse"])
+def test_a_subclass_gives_a_plain_tensor_every_time(name):
+    op, (x,) = Operator(kk.op(name).spec), kk.op(name).case().inputs("cpu")
+    x = x.as_subclass(type("Mine", (torch.Tensor,), {}))
+    assert [type(op(x)) for _ in range(2)] == [torch.Tensor] * 2
 
 
 def test_a_lazily_conjugated_view_is_another_kind_of_call(device):
@@ -168,7 +202,7 @@ def test_a_torch_without_the_direct_allocator_is_served(device, monkeypatch):
 
 
 def test_options_are_of_one_kind_only_if_they_agree_in_type_and_value():
-    values = [0, 0.0, -0.0, False, None, "0", [0], (0,), [0, 1], np.float32(1), np.float32(2), Fraction(1), Fraction(2)]
+    values = [0, 0.0, -0.0, False, None, "0", [0], (0,), [0, 1], np.int8(-1), np.uint8(255), Fraction(1), lambda: 0]
     assert len({kind_of_call((), None, {"alpha": value}) for value in [*values, *copy.deepcopy(values)]}) == len(values)
 
 

@@ -3,9 +3,15 @@
 #include <dlfcn.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <chrono>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <vector>
+
+// From Python's stable ABI, so that its headers need not be installed.
+extern "C" int PyGILState_Ensure();
+extern "C" void PyGILState_Release(int);
 
 // Each function returns 0 for success. A handle is a stream, a graph or an instantiated graph.
 struct Driver {
@@ -55,6 +61,16 @@ class Relaxed {
   ~Relaxed() { cuda().cuThreadExchangeStreamCaptureMode(&mode); }
 };
 
+// Synchronizing the device is an error during any capture. While one of these lives, no other Python thread can begin
+// to; the pause lets one that has just given up the GIL reach the driver first.
+class Alone {
+  const int state = PyGILState_Ensure();
+
+ public:
+  Alone() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
+  ~Alone() { PyGILState_Release(state); }
+};
+
 class Graphs {
  public:
   using Key = std::vector<uintptr_t>;
@@ -73,7 +89,7 @@ class Graphs {
   }
 
  private:
-  static constexpr int PATIENCE = 16;  // By then the launches have cost about what making a graph does.
+  static constexpr int PATIENCE = 32;  // By then the launches have cost about what making a graph does.
   static constexpr size_t MOST = 256;
 
   struct Entry {
@@ -90,6 +106,7 @@ class Graphs {
   // On a stream of its own: the default stream cannot be captured, and other threads may be using the current one.
   template <class Launches>
   static Driver::Handle capture(int device, const Launches& launches) {
+    Alone alone;
     Relaxed relaxed;
     Driver::Handle own, current, graph = nullptr, instance = nullptr;
     if (cuda().cuStreamCreate(&own, Driver::NON_BLOCKING)) return nullptr;

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ Check = Callable[[torch.Tensor], None]
 class Watched:
     launches: Launches = field(default_factory=list)
     checks: list[tuple[Check, torch.Tensor]] = field(default_factory=list)
+    complete: bool = True
+    """Whether these are all that the host code did."""
 
 
 WATCHED: ContextVar[Watched | None] = ContextVar("watched", default=None)
@@ -33,6 +37,12 @@ def watching() -> Iterator[Watched]:
         yield watched
     finally:
         WATCHED.reset(token)
+
+
+def unrepeatable() -> None:
+    """Host code that may do more than launch is about to run."""
+    if (watched := WATCHED.get()) is not None:
+        watched.complete = False
 
 
 def checking(check: Check, result: torch.Tensor) -> None:
@@ -75,12 +85,31 @@ def view(x: torch.Tensor, source: int, offset: int) -> tvm_ffi.Shape:
     return tvm_ffi.Shape((source, offset, dtype.type_code, dtype.bits, *x.shape, *x.stride()))
 
 
-def _for_native_callers(function: Callable[..., None]) -> tvm_ffi.Function:
-    if isinstance(function, tvm_ffi.Function):
-        return function
-    return tvm_ffi.convert(
-        lambda *args: function(*[torch.from_dlpack(a) if isinstance(a, tvm_ffi.Tensor) else a for a in args])
-    )
+def _native_sequence(launches: Launches, convert: Callable[..., Any], graph: bool) -> Callable[..., bool]:
+    parts = [part for launcher, args in launches for part in (convert(launcher.function), *args)]
+    return native("sequence")(graph, *parts)
+
+
+def _cpu_sequence(launches: Launches) -> Callable[..., bool]:
+    """Its programs are Python functions. What one raises, such as KeyboardInterrupt, would lose its type in C++."""
+    raised = threading.local()
+
+    def call(function: Callable[..., None], *args: Any) -> None:
+        try:
+            function(*[torch.from_dlpack(a) if isinstance(a, tvm_ffi.Tensor) else a for a in args])
+        except BaseException as error:
+            raised.error = error
+            raise
+
+    launch = _native_sequence(launches, lambda function: tvm_ffi.convert(partial(call, function)), False)
+
+    def run(*args: Any) -> bool:
+        try:
+            return launch(*args)
+        except Exception as error:
+            raise vars(raised).pop("error", error) from None
+
+    return run
 
 
 def sequence(launches: Launches) -> Callable[..., bool]:
@@ -88,6 +117,7 @@ def sequence(launches: Launches) -> Callable[..., bool]:
 
     Their device must be the current one. Several CUDA kernels may go to it as one graph: see graphs.h.
     """
-    kernels = sum(launcher.kernels for launcher, _ in launches if launcher.device.type == "cuda")
-    parts = [part for launcher, args in launches for part in (_for_native_callers(launcher.function), *args)]
-    return native("sequence")(kernels > 1 and os.environ.get("KERNELKIT_GRAPHS") != "0", *parts)
+    if launches[0][0].device.type == "cpu":
+        return _cpu_sequence(launches)
+    several = sum(launcher.kernels for launcher, _ in launches) > 1
+    return _native_sequence(launches, tvm_ffi.convert, several and os.environ.get("KERNELKIT_GRAPHS") != "0")

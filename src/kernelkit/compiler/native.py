@@ -18,11 +18,11 @@ SOURCE, HEADER = (Path(__file__).with_name(name) for name in ("calls.cc", "graph
 
 
 @functools.cache
-def native(name: str) -> tvm_ffi.Function:
+def _module() -> tvm_ffi.Module:
     identity = (SOURCE.read_text(), HEADER.read_text(), tvm_ffi.__version__, platform.machine())
     library = paths.cache() / "programs" / f"calls-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.so"
     if library.exists():
-        return tvm_ffi.load_module(str(library))[name]
+        return tvm_ffi.load_module(str(library))
     includes = [f"-I{folder}" for folder in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, library.name)
@@ -30,4 +30,9 @@ def native(name: str) -> tvm_ffi.Function:
         with contextlib.suppress(OSError):  # A cache that holds the programs need not be writable.
             paths.write_atomically(library, built.read_bytes())
             built = library
-        return tvm_ffi.load_module(str(built))[name]
+        return tvm_ffi.load_module(str(built))
+
+
+@functools.cache
+def native(name: str) -> tvm_ffi.Function:
+    return _module()[name]

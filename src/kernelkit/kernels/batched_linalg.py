@@ -164,7 +164,7 @@ def _factoring(method: Callable[..., Any], message: str, N: int, validate: bool,
     program = compile_once(each_matrix, method, N, threads)
 
     def run(a: torch.Tensor) -> torch.Tensor:
-        y = torch.empty_like(a)
+        y = torch.empty(a.shape, dtype=a.dtype, device=a.device)
         with faults(a.device, validate, message) as fault:
             program(a.view(-1), y.view(-1), fault)
         return y

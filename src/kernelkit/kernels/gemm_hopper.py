@@ -206,8 +206,8 @@ def matmul(
 ) -> PrimFunc | Callable[..., torch.Tensor]:  # fmt: skip
     if min(cluster_m, cluster_n) > 1 or stages < 2:
         raise ValueError("a cluster is one row or one column of blocks, and the pipeline has at least two stages")
-    if block_m % 16 or (block_m % 64 and block_n % 64):
-        raise ValueError("block_m must be a multiple of 16, and block_m or block_n one of 64")
+    if block_m % 16 or (block_m % 64 and block_n not in (64, 128, 256)):
+        raise ValueError("block_m must be a multiple of 64, or one of 16 with a block_n of 64, 128 or 256")
     batch = (B,) if B else ()
     func = persistent_matmul(
         batch, M, N, K, dtype, block_m, block_n, block_k, stages, cluster_m, cluster_n, splits, blocks, band,
@@ -247,10 +247,11 @@ def _schedule(block_m: int, block_n: int, cluster_m: int, cluster_n: int, splits
     return knobs | {"cluster_m": cluster_m, "cluster_n": cluster_n, "splits": splits, "blocks": target.sms}
 
 
-def space(M: int, N: int, target: Target, B: int = 1) -> list[Schedule]:
+def space(M: int, N: int, target: Target, B: int = 1, K: int = 0) -> list[Schedule]:
     """Splits of K where tiles are few, and otherwise a pipeline of one stage less."""
-    plain = [_schedule(*tile, *cluster, 1, target) for tile in TILES for cluster in ((1, 1), (2, 1), (1, 2))]
-    turned = [_schedule(*tile, 1, 1, 1, target) for tile in TURNED]
+    pairs = ((1, 1), (2, 1), (1, 2))
+    plain = [_schedule(*tile, *pair, 1, target) for tile in TILES for pair in pairs]
+    turned = [_schedule(*tile, *pair, 1, target) for tile in TURNED for pair in pairs[: 3 if K % 64 or N % 64 else 1]]
     if target.sms < 2 * B * -(-M // 128) * -(-N // 256):
         return plain + [schedule | {"stages": schedule["stages"] - 1} for schedule in plain[:15]] + turned
     tiles = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))

@@ -71,7 +71,7 @@ def prefix_sum(
     program = compile_once(scan_rows, dtype, exclusive, vector, per_row > 1, threads, items, resident)
 
     def run(x: torch.Tensor) -> torch.Tensor:
-        y = torch.empty_like(x)
+        y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
         if per_row > 1:
             states = filled((M * per_row,), 0, torch.int64, x.device)
         else:

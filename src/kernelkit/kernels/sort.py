@@ -152,7 +152,7 @@ def radix_sort(dtype: str, threads: int, items: int, resident: int, has_values: 
         zeros = filled((PASSES * (1 + tiles) * RADIX,), 0, torch.int32, keys.device)
         totals, states = zeros[: PASSES * RADIX], zeros[PASSES * RADIX :].view(torch.uint32).view(PASSES, tiles, RADIX)
         count(words[0], totals, totals[:1], min(tiles, 1024))
-        buffers = [[torch.empty_like(x) for x in words] for _ in range(2)]
+        buffers = [[torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in words] for _ in range(2)]
         for byte in range(PASSES):
             into = buffers[byte % 2]
             move(words[0], words[-1], into[0], into[-1], totals, states[byte], byte)

@@ -8,6 +8,7 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.candidates import candidate
 from kernelkit.cases import Case
+from kernelkit.compiler.launcher import unrepeatable
 from kernelkit.compiler.program import compile
 from kernelkit.errors import InputError
 from kernelkit.kernels import Kernel, attention, contraction, replayable
@@ -28,7 +29,14 @@ def stage(name: str, dtype: str, params: str | None = None, **values: Any) -> Ca
 def build(case: Case, target: Target, **fixed: Any) -> Run:
     chosen = candidate(case, None, target, fixed=fixed)
     made = chosen.factory(**chosen.arguments(chosen.default()))
-    return compile(made) if isinstance(made, PrimFunc) else made
+    if isinstance(made, PrimFunc):
+        return compile(made)
+
+    def run(*tensors: torch.Tensor) -> torch.Tensor:
+        unrepeatable()
+        return made(*tensors)
+
+    return made if chosen.kernel and chosen.kernel._replayable else run  # A user's folder may have replaced the op.
 
 
 def composed(factory: Callable[..., Run], stages: Callable[..., Stages], front: Run) -> Kernel:

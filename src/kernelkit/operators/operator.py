@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from kernelkit.candidates import candidate, case_values
 from kernelkit.cases import Case
 from kernelkit.cases.from_spec import kernel_map
-from kernelkit.compiler.launcher import WATCHED, watching
+from kernelkit.compiler.launcher import WATCHED, unrepeatable, watching
 from kernelkit.devices import Device, resolve
 from kernelkit.dtypes import dtype_name
 from kernelkit.errors import InputError, unknown
@@ -140,12 +140,13 @@ class Operator:
         inner = WATCHED.get() is not None  # Called by another op, whose replay needs these launches too.
         if (repeat := self._replays.get(kind)) and not inner:
             return repeat(tensors)
-        if kind in self._replays:
-            return self._through_front(tensors, schedule, options)
-        _, device = require_tensors(self.spec, self._given(tensors))  # The front may then trust its tensors.
-        if not self._may_replay(device):
-            _remember(self._replays, kind, None)
-        if inner or kind in self._replays:
+        if kind not in self._replays:
+            _, device = require_tensors(self.spec, self._given(tensors))  # The front may then trust its tensors.
+            if not self._may_replay(device):
+                _remember(self._replays, kind, None)
+        if never := self._replays.get(kind, True) is None:
+            unrepeatable()
+        if inner or never:
             return self._through_front(tensors, schedule, options)
         with watching() as watched:
             result = self._through_front(tensors, schedule, options)

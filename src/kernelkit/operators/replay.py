@@ -1,7 +1,7 @@
 """Later calls of a kind repeat the launches that the first one made, and skip the Python around them."""
 
-import marshal
 import math
+import pickle
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -30,8 +30,8 @@ def kind_of_call(tensors: Inputs, schedule: Any, options: dict[str, Any]) -> tup
             raise BufferError("the memory of a lazily negated view does not hold its values")
     layouts = native("layouts")(ALIGNMENT, id(tensors), *tensors)
     try:
-        values: bytes | str = marshal.dumps(options, 2) if options else ""  # It takes a quarter of repr's time.
-    except ValueError:
+        values: bytes | str = pickle.dumps(options) if options else ""  # In half of repr's time.
+    except Exception:
         values = repr(options)
     return layouts, winners.revision, values, schedule is None or repr(schedule)
 
@@ -97,7 +97,7 @@ def replay(tensors: Inputs, watched: Watched, result: Any) -> Callable[[Inputs],
     several = isinstance(result, tuple)
     results = [*result] if several else [result]
     made, checks = [*results, *(x for _, x in watched.checks)], [check for check, _ in watched.checks]
-    if not watched.launches or not all(isinstance(y, torch.Tensor) for y in made):
+    if not watched.complete or not watched.launches or not all(isinstance(y, torch.Tensor) for y in made):
         return None
     try:
         memory = _Memory(tensors, made)
