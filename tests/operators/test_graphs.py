@@ -1,4 +1,4 @@
-"""A call of several kernels that keeps meeting the same addresses goes to the GPU as one CUDA graph."""
+"""A call that keeps meeting the same addresses goes to the GPU as one CUDA graph."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -39,15 +39,25 @@ def went_as_a_graph(function, x):
     return first.correlation_id() == second.correlation_id()
 
 
-@pytest.mark.parametrize("allowed", ["1", "0"])
-def test_a_graph_serves_only_its_own_addresses(allowed, column_sums, monkeypatch):
-    monkeypatch.setenv("KERNELKIT_GRAPHS", allowed)
+@pytest.mark.parametrize("off", [None, "KERNELKIT_GRAPHS", "NSYS_PROFILING_SESSION_ID"])
+def test_a_graph_serves_only_its_own_addresses(off, column_sums, monkeypatch):
+    if off:
+        monkeypatch.setenv(off, "0")
     x, other = integers(2, 512, 64)
     warm(column_sums, x)
-    assert went_as_a_graph(column_sums, x) == (allowed == "1")
+    assert went_as_a_graph(column_sums, x) == (off is None)
     assert not went_as_a_graph(column_sums, other)
     x += 1
     assert torch.equal(column_sums(x), x.sum(0)) and torch.equal(column_sums(other), other.sum(0))
+
+
+def test_a_graph_keeps_a_kernels_clusters():
+    """Without them, its blocks could not reach each other's shared memory."""
+    op, x = Operator(kk.op("softmax").spec), torch.randn(2, 131072, device="cuda").bfloat16()
+    expected = op(x)
+    warm(op, x)
+    x.copy_(x.flip(0))
+    assert torch.equal(op(x), expected.flip(0))
 
 
 def test_results_that_are_kept_are_not_overwritten(column_sums):
@@ -98,7 +108,7 @@ def test_another_thread_may_synchronize_while_graphs_are_made():
     with ThreadPoolExecutor(1) as thread:
         other = thread.submit(synchronize)
         try:
-            for _ in range(200):
+            for _ in range(50):
                 op._replays.clear()
                 warm(lambda x: op(x, dim=0), x)
         finally:

@@ -117,7 +117,6 @@ struct Launch {
 
 struct Sequence {
   std::vector<Launch> launches;
-  bool as_graph;
   Graphs graphs;
 };
 
@@ -141,16 +140,16 @@ int run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
     }
     return 0;
   };
-  const int device = tensor(*model).device.device_id;
-  return sequence.as_graph && sequence.graphs.launch(addresses, device, one_by_one) ? 0 : one_by_one();
+  return sequence.graphs.launch(addresses, tensor(*model).device.device_id, one_by_one);
 }
 
 }  // namespace
 
-// Returns a function that makes several launches on views of its arguments. After a flag for CUDA graphs, each program
-// is followed by its arguments: numbers, and for each view (source, offset, type code, bits, *sizes, *strides).
+// Returns a function that makes several launches on views of its arguments. It takes the number of CUDA kernels in
+// them, or 0 to make no graph. Then each program is followed by its arguments: numbers, and for each view
+// (source, offset, type code, bits, *sizes, *strides).
 extern "C" int __tvm_ffi_sequence(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
-  auto* sequence = new Sequence{{}, args[0].v_int64 != 0};
+  auto* sequence = new Sequence{{}, Graphs(args[0].v_int64)};
   for (const TVMFFIAny* arg = args + 1; arg < args + count; arg++) {
     if (arg->type_index == kTVMFFIFunction) {
       TVMFFIObjectIncRef(arg->v_obj);

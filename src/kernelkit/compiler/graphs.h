@@ -1,127 +1,148 @@
-// Launches that keep coming back with the same addresses become one CUDA graph, which costs the host about one launch.
-// The driver is looked up at run time, so this compiles without CUDA.
+// Launches that keep meeting the same addresses become a CUDA graph, which costs the host less than one launch.
+//
+// A graph is built node by node, from what TileLang hands to the driver. Capturing a stream would be simpler, but any
+// other thread that synchronized the device meanwhile would get an error.
+#include <cuda/stubs/cuda.h>  // TileLang's, with its table of the driver's functions.
 #include <dlfcn.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
-#include <chrono>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <vector>
 
-// From Python's stable ABI, so that its headers need not be installed.
-extern "C" int PyGILState_Ensure();
-extern "C" void PyGILState_Release(int);
+using tvm::tl::cuda::CUDADriverAPI;
 
-// Each function returns 0 for success. A handle is a stream, a graph or an instantiated graph.
+// The kernels that this thread launches while one lives, as a chain of nodes.
+struct Chain {
+  static inline thread_local Chain* current = nullptr;
+  CUgraph graph = nullptr;
+  CUgraphNode last = nullptr;
+  int kernels = 0;
+
+  Chain();
+  ~Chain();
+  void add(const CUlaunchConfig& config, CUfunction function, void** parameters, void** extra);
+};
+
+// Looked up at run time, so that this loads without CUDA.
 struct Driver {
-  using Handle = void*;
-  static constexpr int NON_BLOCKING = 1, RELAXED = 2;
-
-  int (*cuStreamCreate)(Handle*, unsigned);
-  int (*cuStreamDestroy_v2)(Handle);
-  int (*cuStreamIsCapturing)(Handle, int*);
-  int (*cuStreamBeginCapture_v2)(Handle, int);
-  int (*cuStreamEndCapture)(Handle, Handle*);
-  int (*cuThreadExchangeStreamCaptureMode)(int*);
-  int (*cuGraphInstantiateWithFlags)(Handle*, Handle, unsigned long long);
-  int (*cuGraphLaunch)(Handle, Handle);
-  int (*cuGraphDestroy)(Handle);
-  int (*cuGraphExecDestroy)(Handle);
-  bool whole = true;
+#define FUNCTIONS(_)                                                                                      \
+  _(cuStreamIsCapturing) _(cuThreadExchangeStreamCaptureMode) _(cuGraphCreate) _(cuGraphAddKernelNode_v2) \
+  _(cuGraphKernelNodeSetAttribute) _(cuGraphInstantiateWithFlags) _(cuGraphLaunch) _(cuGraphDestroy)      \
+  _(cuGraphExecDestroy)
+#define DECLARE(name) decltype(&::name) name = nullptr;
+#define FIND(name) whole = whole && (name = reinterpret_cast<decltype(name)>(dlsym(library, #name)));
+  FUNCTIONS(DECLARE)
+  bool whole;
 
   Driver() {
-    void* library = dlopen("libcuda.so.1", RTLD_NOW);
-#define FIND(name) whole = whole && library && (name = reinterpret_cast<decltype(name)>(dlsym(library, #name)))
-    FIND(cuStreamCreate);
-    FIND(cuStreamDestroy_v2);
-    FIND(cuStreamIsCapturing);
-    FIND(cuStreamBeginCapture_v2);
-    FIND(cuStreamEndCapture);
-    FIND(cuThreadExchangeStreamCaptureMode);
-    FIND(cuGraphInstantiateWithFlags);
-    FIND(cuGraphLaunch);
-    FIND(cuGraphDestroy);
-    FIND(cuGraphExecDestroy);
+    void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    void* stub = dlopen("libstub_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void* table = stub ? dlsym(stub, "_ZN3tvm2tl4cuda13CUDADriverAPI3getEv") : nullptr;
+    whole = library && table;
+    FUNCTIONS(FIND)
+    if (whole) listen(*reinterpret_cast<decltype(&CUDADriverAPI::get)>(table)());
+  }
+#undef FUNCTIONS
+#undef DECLARE
 #undef FIND
+
+ private:
+  // Every launch still goes to the driver, unchanged.
+  static void listen(CUDADriverAPI& table) {
+    static const CUDADriverAPI real = table;
+    table.cuLaunchKernelEx_ = [](const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
+      if (Chain::current) Chain::current->add(*config, function, parameters, extra);
+      return real.cuLaunchKernelEx_(config, function, parameters, extra);
+    };
+    table.cuLaunchKernel_ = [](CUfunction function, unsigned x, unsigned y, unsigned z, unsigned i, unsigned j,
+                               unsigned k, unsigned shared, CUstream stream, void** parameters, void** extra) {
+      if (Chain::current) Chain::current->add({x, y, z, i, j, k, shared}, function, parameters, extra);
+      return real.cuLaunchKernel_(function, x, y, z, i, j, k, shared, stream, parameters, extra);
+    };
   }
 };
 
-inline const Driver& cuda() {
-  static const Driver driver;
-  return driver;
+inline const Driver& driver() {
+  static const Driver found;
+  return found;
+}
+
+inline Chain::Chain() {
+  if (!driver().cuGraphCreate(&graph, 0)) current = this;
+}
+
+inline Chain::~Chain() {
+  if (current) driver().cuGraphDestroy(graph);
+  current = nullptr;
+}
+
+// Only a node that the driver accepts whole counts. It waits for all of the one before, whatever the launch asks.
+inline void Chain::add(const CUlaunchConfig& c, CUfunction function, void** parameters, void** extra) {
+  const CUDA_KERNEL_NODE_PARAMS kernel{function,    c.gridDimX,  c.gridDimY,       c.gridDimZ, c.blockDimX,
+                                       c.blockDimY, c.blockDimZ, c.sharedMemBytes, parameters, extra};
+  CUgraphNode node;
+  if (driver().cuGraphAddKernelNode_v2(&node, graph, last ? &last : nullptr, last != nullptr, &kernel)) return;
+  last = node;
+  for (const CUlaunchAttribute* a = c.attrs; a < c.attrs + c.numAttrs; a++) {
+    if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) continue;
+    if (driver().cuGraphKernelNodeSetAttribute(node, a->id, &a->value)) return;
+  }
+  kernels++;
 }
 
 // While one lives, this thread's calls to the driver cannot spoil a capture that the user has begun.
 class Relaxed {
-  int mode = Driver::RELAXED;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
 
  public:
-  Relaxed() { cuda().cuThreadExchangeStreamCaptureMode(&mode); }
-  ~Relaxed() { cuda().cuThreadExchangeStreamCaptureMode(&mode); }
-};
-
-// Synchronizing the device is an error during any capture. While one of these lives, no other Python thread can begin
-// to; the pause lets one that has just given up the GIL reach the driver first.
-class Alone {
-  const int state = PyGILState_Ensure();
-
- public:
-  Alone() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
-  ~Alone() { PyGILState_Release(state); }
+  Relaxed() { driver().cuThreadExchangeStreamCaptureMode(&mode); }
+  ~Relaxed() { driver().cuThreadExchangeStreamCaptureMode(&mode); }
 };
 
 class Graphs {
  public:
   using Key = std::vector<uintptr_t>;
 
-  // Whether a graph went to the current stream in place of `launches`, which depend on nothing but the `addresses`.
+  explicit Graphs(int kernels) : kernels(kernels) {}
+
+  // Does what `launches` does on the current stream. That is to launch the kernels, which depend only on `addresses`.
   template <class Launches>
-  bool launch(const Key& addresses, int device, const Launches& launches) {
-    Driver::Handle stream = TVMFFIEnvGetStream(kDLCUDA, device);
-    int capturing;
-    if (!cuda().whole || cuda().cuStreamIsCapturing(stream, &capturing) || capturing) return false;
+  int launch(const Key& addresses, int device, const Launches& launches) {
+    if (!kernels || !driver().whole) return launches();
+    const auto stream = static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, device));
+    CUstreamCaptureStatus capturing;
+    if (driver().cuStreamIsCapturing(stream, &capturing) || capturing) return launches();
     std::lock_guard lock(mutex);
     if (seen.size() >= MOST && !seen.count(addresses)) seen.clear();
     Entry& entry = seen[addresses];
-    if (entry.calls < PATIENCE && ++entry.calls == PATIENCE) entry.graph = capture(device, launches);
-    return entry.graph && !cuda().cuGraphLaunch(entry.graph, stream);
+    if (entry.graph && !driver().cuGraphLaunch(entry.graph, stream)) return 0;
+    if (++entry.calls != PATIENCE) return launches();
+    Relaxed relaxed;
+    Chain chain;
+    const int status = launches();
+    if (!status && chain.kernels == kernels && driver().cuGraphInstantiateWithFlags(&entry.graph, chain.graph, 0)) {
+      entry.graph = nullptr;
+    }
+    return status;
   }
 
  private:
-  static constexpr int PATIENCE = 32;  // By then the launches have cost about what making a graph does.
+  static constexpr int64_t PATIENCE = 32;  // By then a graph would have saved about what making one costs.
   static constexpr size_t MOST = 256;
 
   struct Entry {
-    int calls = 0;
-    Driver::Handle graph = nullptr;
+    int64_t calls = 0;
+    CUgraphExec graph = nullptr;
 
     ~Entry() {
       if (!graph) return;
       Relaxed relaxed;
-      cuda().cuGraphExecDestroy(graph);  // The driver frees one that is in flight when it has finished.
+      driver().cuGraphExecDestroy(graph);  // The driver frees one that is in flight when it has finished.
     }
   };
 
-  // On a stream of its own: the default stream cannot be captured, and other threads may be using the current one.
-  template <class Launches>
-  static Driver::Handle capture(int device, const Launches& launches) {
-    Alone alone;
-    Relaxed relaxed;
-    Driver::Handle own, current, graph = nullptr, instance = nullptr;
-    if (cuda().cuStreamCreate(&own, Driver::NON_BLOCKING)) return nullptr;
-    if (!cuda().cuStreamBeginCapture_v2(own, Driver::RELAXED)) {
-      TVMFFIEnvSetStream(kDLCUDA, device, own, &current);
-      const bool launched = !launches();
-      TVMFFIEnvSetStream(kDLCUDA, device, current, nullptr);
-      const bool ended = !cuda().cuStreamEndCapture(own, &graph);
-      if (launched && ended && cuda().cuGraphInstantiateWithFlags(&instance, graph, 0)) instance = nullptr;
-      if (graph) cuda().cuGraphDestroy(graph);
-    }
-    cuda().cuStreamDestroy_v2(own);
-    return instance;
-  }
-
+  const int kernels;
   std::mutex mutex;
   std::map<Key, Entry> seen;
 };

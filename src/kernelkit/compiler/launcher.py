@@ -85,9 +85,9 @@ def view(x: torch.Tensor, source: int, offset: int) -> tvm_ffi.Shape:
     return tvm_ffi.Shape((source, offset, dtype.type_code, dtype.bits, *x.shape, *x.stride()))
 
 
-def _native_sequence(launches: Launches, convert: Callable[..., Any], graph: bool) -> Callable[..., bool]:
+def _native_sequence(launches: Launches, convert: Callable[..., Any], kernels: int) -> Callable[..., bool]:
     parts = [part for launcher, args in launches for part in (convert(launcher.function), *args)]
-    return native("sequence")(graph, *parts)
+    return native("sequence")(kernels, *parts)
 
 
 def _cpu_sequence(launches: Launches) -> Callable[..., bool]:
@@ -101,7 +101,7 @@ def _cpu_sequence(launches: Launches) -> Callable[..., bool]:
             raised.error = error
             raise
 
-    launch = _native_sequence(launches, lambda function: tvm_ffi.convert(partial(call, function)), False)
+    launch = _native_sequence(launches, lambda function: tvm_ffi.convert(partial(call, function)), 0)
 
     def run(*args: Any) -> bool:
         try:
@@ -115,9 +115,10 @@ def _cpu_sequence(launches: Launches) -> Callable[..., bool]:
 def sequence(launches: Launches) -> Callable[..., bool]:
     """Their arguments are numbers and `view`s. The result takes the tensors that those view, and trusts them.
 
-    Their device must be the current one. Several CUDA kernels may go to it as one graph: see graphs.h.
+    Their device must be the current one. CUDA kernels may go to it as a graph: see graphs.h.
     """
     if launches[0][0].device.type == "cpu":
         return _cpu_sequence(launches)
-    several = sum(launcher.kernels for launcher, _ in launches) > 1
-    return _native_sequence(launches, tvm_ffi.convert, several and os.environ.get("KERNELKIT_GRAPHS") != "0")
+    # Nsight Systems would show a graph as one block, without its kernels' names.
+    graphs = os.environ.get("KERNELKIT_GRAPHS", "0" if "NSYS_PROFILING_SESSION_ID" in os.environ else "1") != "0"
+    return _native_sequence(launches, tvm_ffi.convert, graphs * sum(launcher.kernels for launcher, _ in launches))

@@ -7,6 +7,7 @@ import platform
 import tempfile
 from pathlib import Path
 
+import tilelang
 import tvm_ffi
 from tvm_ffi import libinfo
 
@@ -19,11 +20,12 @@ SOURCE, HEADER = (Path(__file__).with_name(name) for name in ("calls.cc", "graph
 
 @functools.cache
 def _module() -> tvm_ffi.Module:
-    identity = (SOURCE.read_text(), HEADER.read_text(), tvm_ffi.__version__, platform.machine())
+    identity = (SOURCE.read_text(), HEADER.read_text(), tvm_ffi.__version__, tilelang.__version__, platform.machine())
     library = paths.cache() / "programs" / f"calls-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.so"
     if library.exists():
         return tvm_ffi.load_module(str(library))
-    includes = [f"-I{folder}" for folder in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
+    folders = (libinfo.find_include_path(), libinfo.find_dlpack_include_path(), tilelang.env.TILELANG_TEMPLATE_PATH)
+    includes = [f"-I{folder}" for folder in folders]
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, library.name)
         run_compiler(cpu.toolchain(), "-O2", "-std=c++17", "-fPIC", "-shared", *includes, SOURCE, "-ldl", "-o", built)
