@@ -136,7 +136,7 @@ def attention(
             T.annotate_layout(
                 {
                     queries.tiles: make_swizzled_layout(queries.tiles),
-                    sums: ring.accumulator_layout((block_m, 8), groups),
+                    sums: ring.accumulator_layout(block_m, 8, groups),
                 }
             )
             if staged:

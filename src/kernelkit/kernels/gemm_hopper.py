@@ -54,6 +54,7 @@ def persistent_matmul(
     clusters, consumers = min(blocks // cluster, work), 128 * groups
     staged, panel = splits == 1 and padded(N) == N, math.gcd(width, 16 if turned else min(64, STAGING // height))
     part_shape, slots = (1, *flip(height, panel)), max(2, STAGING // (height * panel)) if turned else 2
+    swizzled = make_quarter_bank_swizzled_layout if turned else make_swizzled_layout
     # TMA is slow to make zeros. Rows of `a` that are left unloaded only reach rows of `c` that are never stored.
     a_box = a_tile if transpose_a or block_m <= M else (padded(M), 64)
     # The group that waits still holds a stage, and the other must find all of its steps in the rest.
@@ -94,10 +95,8 @@ def persistent_matmul(
             part = T.alloc_fragment(part_shape, dtype)
             biases = T.alloc_fragment((block_n,), dtype)
             if staged:
-                T.annotate_layout(
-                    {staging: (make_quarter_bank_swizzled_layout if turned else make_swizzled_layout)(staging)}
-                )
-                T.annotate_layout({part: ring.accumulator_layout(part_shape, groups, turned)})
+                T.annotate_layout({staging: swizzled(staging)})
+                T.annotate_layout({part: ring.accumulator_layout(height, panel, groups, turned, rank=3)})
             turns = T.ceildiv(work - block // cluster, clusters)
             thread = T.get_thread_binding()
             if cluster > 1:

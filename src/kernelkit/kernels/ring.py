@@ -77,12 +77,11 @@ def flipped(turned: bool, i: Any, j: Any) -> tuple[Any, Any]:
     return (j, i) if turned else (i, j)
 
 
-def accumulator_layout(shape: tuple[int, ...], groups: int, turned: bool = False) -> T.Fragment:
+def accumulator_layout(rows: int, columns: int, groups: int, turned: bool = False, rank: int = 2) -> T.Fragment:
     """Where wgmma leaves its sums: of each 16 x 8 that a warp holds, a lane has two neighbours in two rows.
 
-    With `turned`, the last two axes are its columns and its rows. Any axis before them has the size 1.
+    With `turned`, the fragment is its transpose. A `rank` above 2 puts axes of the size 1 in front.
     """
-    rows, columns = flipped(turned, *map(int, shape[-2:]))
     share = rows // groups
 
     def place(*index: Any) -> tuple[Any, Any]:
@@ -90,7 +89,7 @@ def accumulator_layout(shape: tuple[int, ...], groups: int, turned: bool = False
         thread = i // share * 128 + i % 64 // 16 * 32 + i % 8 * 4 + j % 8 // 2
         return thread, i % share // 64 * (columns // 2) + j // 8 * 4 + i % 16 // 8 * 2 + j % 2
 
-    return T.Fragment(shape, forward_fn=place)
+    return T.Fragment((1,) * (rank - 2) + flipped(turned, rows, columns), forward_fn=place)
 
 
 @T.macro

@@ -76,7 +76,7 @@ class _Memory:
     def locate(self, x: Any) -> Any:
         if isinstance(x, int | float):
             return x
-        if not isinstance(x, torch.Tensor):
+        if not isinstance(x, torch.Tensor) or not x.numel():
             raise _CannotRepeat
         storage = x.untyped_storage()
         start = storage.data_ptr()
