@@ -117,7 +117,7 @@ def search(store: str = "runs/search.db") -> None:
 
 
 def host() -> None:
-    """The float16 calls below, and then every op's first `ci` case. With KERNELKIT_GRAPHS=0, no CUDA graph serves any."""
+    """The float16 calls below, and then every op's first `ci` case. KERNELKIT_GRAPHS=0 times them with no graph."""
     from kernelkit.checking import as_function
 
     vector, matrix, batch, heads = (64,), (64, 64), (4, 16, 64), (1, 2, 64, 64)
