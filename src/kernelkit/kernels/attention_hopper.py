@@ -134,10 +134,7 @@ def attention(
             decay = T.alloc_fragment((block_m,), "float32")
             norm = T.alloc_fragment((block_m,), "float32")
             T.annotate_layout(
-                {
-                    queries.tiles: make_swizzled_layout(queries.tiles),
-                    sums: ring.accumulator_layout(block_m, 8, groups),
-                }
+                {queries.tiles: make_swizzled_layout(queries.tiles), sums: ring.accumulator_layout(block_m, 8, groups)}
             )
             if staged:
                 T.annotate_layout({o_shared: make_swizzled_layout(o_shared)})
