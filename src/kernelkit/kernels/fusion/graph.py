@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
-from tvm.tirx import PrimExpr
+from tvm.tirx import Cast, IntImm, PrimExpr
 
 from kernelkit.kernels.activations import BINARY, LOG2_E, SHORT_LOG2_TAIL, UNARY, gelu
 
@@ -142,11 +142,20 @@ def _cast(value: PrimExpr, dtype: str) -> PrimExpr:
     return T.cast(value, dtype)
 
 
+def _narrowed(a: PrimExpr, b: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """A position is an int64 to torch. In its own 32 bits, one comparison with a number can serve a whole vector."""
+    if isinstance(a, Cast) and a.value.dtype == "int32" and isinstance(b, IntImm) and abs(b.value) < 2**31:
+        return a.value, T.int32(b.value)
+    return a, b
+
+
 def _value(step: Step, args: list[PrimExpr], read: Callable[[int], PrimExpr]) -> PrimExpr:
     if step.op == "read":
         return _cast(read(step.detail), step.dtype)
     if step.op == "cast":
         return _cast(_cast(args[0], step.detail), step.dtype)
+    if step.op in COMPARISONS and args[0].dtype == "int64":
+        return COMPARISONS[step.op](*_narrowed(*args))
     if step.op != "constant":
         return FUNCTIONS[step.op](*args)
     if step.dtype != "float32":

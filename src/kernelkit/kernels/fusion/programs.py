@@ -140,28 +140,38 @@ class _Operands:
         return PrimFunc([*handles, *self.scalars], func.body, func.ret_type, handles, func.attrs)
 
     def unravel(self, index: PrimExpr) -> list[PrimExpr]:
-        place = []
+        """Within a subscript TileLang works in 64 bits, so indices go through registers first."""
+        place, unsigned = [], f"u{self.problem.index}"  # A signed division takes twice the instructions.
         for size in reversed(self.sizes):
-            outer = in_register(T.truncdiv(index, size))  # Within a subscript, TileLang would divide in 64 bits.
+            outer = in_register(T.cast(T.truncdiv(T.cast(index, unsigned), T.cast(size, unsigned)), size.dtype))
             place.append(index - outer * size)
             index = outer
         return [index, *reversed(place)]
 
-    def offset(self, n: int, at: "_Place", v: Any) -> PrimExpr:
-        """Of element `v` of a vector. With a step of 1, the launch's offset and strides count vectors."""
+    def _index(self, n: int, at: "_Place", v: Any = 0) -> PrimExpr:
+        """With a step of 1 it counts vectors, as the launch's offset and strides do. Otherwise it is element `v`'s."""
         access, V = self.problem.accesses[n], self.problem.vector
         if access.dense:
-            return at.vector * V + v
+            return at.vector
         start = sum((i * stride for i, stride in zip(at.outer, self.strides[n], strict=False)), self.offsets[n])
         unit = V if access.step == 1 else 1
         index = start + (at.column if access.step == 1 else (at.column * V + v) * self.steps[n])
         if access.clamped:
             index = T.max(0, T.min(index, self.inputs[access.source].shape[0] // unit - 1))
-        return index * V + v if access.step == 1 else index
+        return index
+
+    def offset(self, n: int, at: "_Place", v: Any) -> PrimExpr:
+        """Of element `v` of a vector."""
+        index = self._index(n, at, v)
+        return index * self.problem.vector + v if self.problem.accesses[n].step == 1 else index
 
     def load(self, n: int, at: "_Place", into: Buffer, place: tuple[Any, ...] = ()) -> None:
         access = self.problem.accesses[n]
-        _load(into, place, self.inputs[access.source], lambda v: self.offset(n, at, v), access.step == 1)
+        if access.step == 1 and not access.dense:
+            vector = in_register(self._index(n, at))
+            _load(into, place, self.inputs[access.source], lambda v: vector * self.problem.vector + v, True)
+        else:
+            _load(into, place, self.inputs[access.source], lambda v: self.offset(n, at, v), access.step == 1)
 
     def in_memory(self, reads: Sequence[int]) -> list[int]:
         return [n for n in reads if self.problem.accesses[n].source != POSITION]
@@ -224,6 +234,8 @@ def fused_map(problem: Problem, loads: int, threads: int) -> PrimFunc:
     by_thread = T.Fragment((threads,), forward_fn=lambda t: (t, 0))
 
     def locate(vector: PrimExpr) -> _Place:
+        """Past the last vector, threads repeat it. Behind a branch, the compiler would put off their loads."""
+        vector = in_register(T.min(vector, count - 1))
         *outer, column = operands.unravel(vector)
         return _Place(vector, outer, column)
 
@@ -241,10 +253,9 @@ def fused_map(problem: Problem, loads: int, threads: int) -> PrimFunc:
             for t in T.Parallel(threads, loop_layout=by_thread):
                 first = T.cast(block, problem.index) * (loads * threads) + t
                 for k in T.unroll(loads):
-                    fetch(raw, k, T.min(first + k * threads, count - 1))
+                    fetch(raw, k, first + k * threads)
                 for k in T.unroll(loads):
-                    if first + k * threads < count:
-                        operands.store(locate(first + k * threads), {n: (raw[n], (k,)) for n in reads})
+                    operands.store(locate(first + k * threads), {n: (raw[n], (k,)) for n in reads})
 
     return operands.as_parameters_of(fused_map)
 
