@@ -63,6 +63,10 @@ def written_parameters(func: tirx.PrimFunc) -> tuple[int, ...]:
 def evaluate(extent: Extent, values: dict[str, Any]) -> int:
     if isinstance(extent, int):
         return extent
+    if isinstance(extent, tirx.IntImm):
+        return extent.value
+    if isinstance(extent, tirx.Mul):  # As dense strides are. TVM's simplifier takes ten times as long.
+        return evaluate(extent.a, values) * evaluate(extent.b, values)
     symbols = [extent] if isinstance(extent, tirx.Var) else tirx.analysis.undefined_vars(extent)
     missing = [symbol.name for symbol in symbols if symbol.name not in values]
     if missing:
