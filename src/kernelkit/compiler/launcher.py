@@ -72,8 +72,9 @@ def on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]
 class Launcher:
     """Call it with all of the program's parameters."""
 
-    def __init__(self, function: Callable[..., None], device: torch.device) -> None:
+    def __init__(self, function: Callable[..., None], device: torch.device, program: Any = None) -> None:
         self.function = function
+        self.program = program
         self.device = device
         self._launch = on(device, function)
 

@@ -50,7 +50,7 @@ class Program:
                 raise InputError(f"{self.signature.name} runs on the CPU or a CUDA device, not on {device}")
             artifact = self.build(target_of(device))
             function = cpu.load(artifact, self.signature) if device.type == "cpu" else cuda.load(artifact)
-            self._launchers[device] = Launcher(function, device)
+            self._launchers[device] = Launcher(function, device, self)
         return self._launchers[device]
 
     def _note(self, *args: Any) -> None:

@@ -198,3 +198,9 @@ def test_each_launch_of_one_program_has_its_own_stamps():
     assert ran["end_us"].max()[0] <= ran["start_us"].min()[1]
     with pytest.raises(InputError, match="is wrong"):
         kk.diagnose(replace(quadruple(1 << 20), reference=torch.neg), {}, two_passes)
+
+
+@pytest.mark.gpu
+def test_a_program_that_the_factory_did_not_make_is_stamped_too():
+    case = kk.op("grid_count").case()
+    assert kk.diagnose(case, reps=3).blocks["launch"].nunique() == 2  # The counts are cleared first.

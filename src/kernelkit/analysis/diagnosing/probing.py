@@ -76,9 +76,9 @@ class Probe:
     ) -> None:
         torch.cuda.set_device(device)
         self.chosen, self.schedule, self.device, self.rules = chosen, schedule, device, rules
-        made, self.programs = chosen.trace(schedule)
+        made, programs = chosen.trace(schedule)
         with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda program: program.build(chosen.target), self.programs))
+            list(threads.map(lambda program: program.build(chosen.target), programs))
         self.function = with_weights(made, chosen.case, device, chosen.values)
         self.comparison = Comparison(chosen.case, device, rules)
         self.calls: list[Call] = []
@@ -96,14 +96,12 @@ class Probe:
         self.inputs = self.comparison.checker.load(next(self.comparison.checker.trials()))
         with conditions(self.device), watching() as watched:
             self.function(*self.inputs)
-        known = {program.launcher(self.device): program for program in self.programs}
-        if all(launcher in known for launcher, _ in watched.launches):
-            self.calls = [call_of(known[launcher], tuple(args)) for launcher, args in watched.launches]
+        self.calls = [call_of(launcher.program, tuple(args)) for launcher, args in watched.launches]
         launches: list[LaunchFacts] = []
         for call in self.calls:
             launches += launches_of(self.chosen, self.schedule, call, call.program.build(self.chosen.target), card)
         if not launches:
-            self.notes.append("it launches no program that its factory made with TileLang, so there are no stamps")
+            self.notes.append("it launches no TileLang program of its own, so there are no stamps")
         self.notes += filter(None, row["flags"].split(";"))
         measured = {"time_us": row["time_us"], "clock_mhz": row["sm_clock_mhz"], "throttle": row["throttle"]}
         leads = _leads(launches, roof.bound)
