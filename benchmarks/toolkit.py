@@ -151,7 +151,7 @@ def host() -> None:
         "mlp, two launches": call(kk.op("mlp"), matrix, matrix, vector, matrix, vector),
         "transformer_block, nine launches": call(kk.op("transformer_block"), *block, heads=1),
         "sum of columns, two launches": call(kk.op("sum"), matrix, dim=0),
-        "sum of a middle axis, which is copied": call(kk.op("sum"), batch, dim=1),
+        "sum of a middle axis": call(kk.op("sum"), batch, dim=1),
         "softmax, long rows": call(kk.op("softmax"), (2, 1_000_000)),
         "matmul, split K": call(kk.op("matmul"), (64, 4096), (4096, 64)),
         "matmul, padded rows": call(kk.op("matmul"), (64, 63), (63, 63)),
