@@ -73,7 +73,7 @@ class Trace(TorchDispatchMode):
             self.roundings.append(self.depth > 0 or self.feeds_product)
         self.computes_on_rounded |= bool(self.roundings) and name not in _ELEMENTWISE and not func.is_view
         if name in PRODUCTS:
-            self._note_product(name, *args[PRODUCTS[name] :][:2])
+            self._note_product(_depth(name, args), *args[PRODUCTS[name] :][:2])
         if not func.is_view and _is_dense(result):
             address = result.untyped_storage().data_ptr()
             if name in _DEQUANTISES and any(map(self._holds_fp8, args)):
@@ -90,8 +90,7 @@ class Trace(TorchDispatchMode):
             self.coarsest = max(self.coarsest, value.dtype, key=lambda dtype: torch.finfo(dtype).eps)
         return result
 
-    def _note_product(self, name: str, a: torch.Tensor, b: torch.Tensor) -> None:
-        depth = b.shape[1:].numel() if name == "convolution" else a.shape[-1]
+    def _note_product(self, depth: int, a: torch.Tensor, b: torch.Tensor) -> None:
         self.depth = max(self.depth, depth)
         if self._holds_fp8(a) and self._holds_fp8(b):
             self.fp8_depth = max(self.fp8_depth, depth)
@@ -100,6 +99,14 @@ class Trace(TorchDispatchMode):
         if isinstance(x, list | tuple):
             return any(map(self._holds_fp8, x))
         return _is_dense(x) and (is_fp8(x.dtype) or x.untyped_storage().data_ptr() in self._dequantised)
+
+
+def _depth(name: str, args: Any) -> int:
+    """The terms in each sum of a product. A transposed convolution's weight has its input channels first."""
+    if name != "convolution":
+        return int(args[PRODUCTS[name]].shape[-1])
+    weight, transposed, groups = args[1], args[6], args[8]
+    return int((weight.shape[0] // groups if transposed else weight.shape[1]) * weight.shape[2:].numel())
 
 
 def _is_jump(name: str, args: Any, kwargs: Any) -> bool:
