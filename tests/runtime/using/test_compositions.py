@@ -24,6 +24,8 @@ CALLS = {
     "axes apart": (lambda x: F.normalize(x, dim=(0, 2)), X),
     "everything": (lambda x: x.norm(), X),
     "the first of ties and NaN": (lambda x: x.min(1), TIED),
+    "the same along the last axis": (lambda x: x.mT.contiguous().min(2), TIED),
+    "the same, over many blocks": (lambda x: (x.max(0, keepdim=True), x.argmin(0)), TIED.repeat(7, 1, 9).bfloat16()),
     "a mean whose sum overflows": (lambda x: F.mse_loss(x, x.mT.mT[:, :1].expand_as(x)), (40 * X).half()),
     "integer scans": (lambda x: (x.cumsum(1), x.prod(-1)), (X * 2**60).long()),
     "a gather of int64": (lambda x: x.gather(1, PICKS.to(x.device)), (X * 2**60).long()),

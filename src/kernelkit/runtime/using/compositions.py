@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from kernelkit.core.integers import ceil_div
+from kernelkit.kernels.common.copies import is_dense
 from kernelkit.kernels.common.indices import MAX_LENGTH
 from kernelkit.kernels.kernel import Schedule
 from kernelkit.kernels.primitives.scan import int64_scan
+from kernelkit.kernels.rows.extremes import extremes
+from kernelkit.runtime.autocast import FLOATS
 from kernelkit.runtime.autograd import is_recorded
 from kernelkit.runtime.fusing.recording import found_in
 from kernelkit.runtime.using import indexing, vision
@@ -135,8 +138,12 @@ def _extreme(run: Run, call: TorchCall, result: Any) -> Any:
     x = call.argument(0, "input")
     require(x.is_floating_point(), "a reduction takes floats")
     require(not (with_values and is_recorded([x])), f"it needs a gradient, which {call.name} along an axis lacks")
-    rows, schedule = _as_rows(x.detach(), _axes(call))
-    return fused(_first_extreme, rows, schedule=schedule, sign=1 if "max" in call.name else -1, with_values=with_values)
+    x, axes, greatest = x.detach(), _axes(call), "max" in call.name
+    rows, schedule = _as_rows(x, axes)
+    if schedule and is_dense(x) and x.dtype in FLOATS:  # One pass, where the fused kernel takes two.
+        found = extremes(x.view(x.shape[: axes[0]].numel(), rows.shape[-1], -1), greatest)
+        return found if with_values else found[1]
+    return fused(_first_extreme, rows, schedule=schedule, sign=1 if greatest else -1, with_values=with_values)
 
 
 def _scanned(run: Run, rows: Tensor, product: bool, dtype: torch.dtype) -> Tensor:
