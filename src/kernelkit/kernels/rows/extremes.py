@@ -9,7 +9,7 @@ from kernelkit.core.dtypes import dtype_name
 from kernelkit.kernels.common.sizes import in_register
 from kernelkit.kernels.kernel import UNCHECKED
 
-THREADS, LOADS = 256, 8
+THREADS, LOADS = 256, 16
 
 
 def first_extreme(greatest: bool, dtype: str) -> PrimFunc:
