@@ -44,11 +44,16 @@ def first_case(spec, device):
 
 @pytest.mark.parametrize(("spec", "dtype"), each(lambda spec: [(dtype,) for dtype in spec.op.dtypes]))
 def test_op_passes_the_check(spec, dtype, device):
-    """Every `ci` case in the dtype that it names, and the last, most awkward one in every dtype."""
+    """Every `ci` case in the dtype that it names, and the last, most awkward one in every dtype.
+
+    On a GPU, 16 bits take other programs, so there every case runs in bfloat16 too.
+    """
     cases = spec.cases("ci")
-    params = [operand.name for operand in cases[-1].operands]
-    awkward = spec.case(dtype, params=params, **cases[-1].dims, **cases[-1].options)
-    for case in {case.id: case for case in [*cases, awkward] if case.dtype == dtype}.values():
+    recast = [
+        spec.case(dtype, params=[operand.name for operand in case.operands], **case.dims, **case.options)
+        for case in (cases if (device, dtype) == ("cuda", "bfloat16") else cases[-1:])
+    ]
+    for case in {case.id: case for case in [*cases, *recast] if case.dtype == dtype}.values():
         verdict = kk.check(kk.op(spec.name), case, device=device)
         assert verdict, f"{case.id}: {verdict}"
 

@@ -137,6 +137,15 @@ def test_packed_sequences_with_a_window(device):
         assert_close(varlen(q, k, v, *offsets, scale=0.3, window=37, schedule={"blocks": 3}), expected)
 
 
+def test_packed_queries_with_no_keys_get_zeros_without_a_mask(device):
+    """Those of an empty sequence, and those outside every sequence."""
+    q, k, v, *_ = varlen.case("float16", TOKENS=300, TOKENS_KV=200, H=2, D=32).inputs(device)
+    expected = torch.zeros(q.shape, dtype=torch.float64)
+    heads = (x.double().cpu().transpose(0, 1) for x in (q[150:290], k, v))
+    expected[150:290] = torch.nn.functional.scaled_dot_product_attention(*heads).transpose(0, 1)
+    assert_close(varlen(q, k, v, ints([2, 150, 290], device), ints([0, 0, 200], device)), expected)
+
+
 @pytest.mark.parametrize(
     ("offsets", "cause"), [([0, 9, 5, 64], r"\[2\]"), ([-1, 0, 5, 64], r"\[0\]"), ([0, 5, 9, 10**9], r"\[3\]")]
 )

@@ -22,11 +22,13 @@ class Mask:
     """It sees only the last so many of those."""
     shift: Size = 0
     """Query i stands at key i + shift."""
+    may_be_empty: bool = False
+    """Whether `keys` may be 0, as in a packed sequence."""
 
     @property
     def is_plain(self) -> bool:
         """Whether every query sees the first key. Otherwise some may see none."""
-        return self.window is None and is_static(self.shift) and self.shift == 0
+        return not self.may_be_empty and self.window is None and is_static(self.shift) and self.shift == 0
 
     def key_end(self, queries: Any) -> Any:
         """Where the keys that the first `queries` queries see come to an end."""

@@ -89,7 +89,10 @@ def _program(
         return dense_tile(div(claim, per_head), per_head - 1 - mod(claim, per_head))
 
     def walk(work: Work) -> tuple[Any, Any]:
-        """The column of the first step, and the number of steps. They go backwards, so that masks come first."""
+        """The column of the first step, and the number of steps. They go backwards, so that masks come first.
+
+        A tile's queries are loaded and released in a step, so a tile with no steps would stall the block.
+        """
         mask = masks(work.queries, work.keys)
         end = in_register(mask.kv_steps(work.row, block_m, block_n))
         return in_register((end - 1) * block_n), in_register(end - mask.first_step(work.row, end, block_n))
@@ -282,7 +285,10 @@ def attention_varlen(
         )  # fmt: skip
     heads, scale = Heads(H, H_KV, D, dtype), Scale.of(D, has_scale)
     batch, tensors = serving.packed(TOKENS, TOKENS_KV, heads, strides_q, strides_k, strides_v)
-    masks = partial(mask_of, causal=causal, window=window, align="end")
+
+    def masks(queries: Size, keys: Size) -> Mask:
+        return replace(mask_of(queries, keys, causal, window, "end"), may_be_empty=True)
+
     knobs = block_m, block_n, stages, q_in_registers, take_turns, blocks
     return scale.passed_to(serving.checking_offsets(_program(batch, heads, tensors, masks, scale, *knobs), validate))
 
