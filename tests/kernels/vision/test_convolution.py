@@ -53,6 +53,95 @@ def test_it_equals_torch_at_any_batch_in_the_format_of_x(name, x_shape, w_shape,
         assert (y.movedim(1, -1) if "x" in last else y).is_contiguous()
 
 
+PATCHES = {"block_m": 0, "block_n": 64, "block_k": 72, "stages": 2, "threads": 128, "rows": 8, "sums": 128}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("name", "x_shape", "w_shape", "last", "options", "knobs"),
+    [
+        ("conv", (2, 19, 11, 37), (70, 19, 3, 3), "", {"padding": 1, "activation": "relu"}, {}),
+        ("conv", (2, 10, 800), (24, 5, 3), "", {"stride": 3, "dilation": 4, "groups": 2}, {"block_n": 16, "stages": 3}),
+        ("conv", (2, 3, 5, 19, 9), (20, 3, 2, 3, 4), "w", {"stride": (2, 2, 1), "padding": (1, 0, 2)}, {"sums": 64}),
+        ("conv", (2, 6, 9, 35), (33, 6, 5, 10), "", {"padding": "same", "dilation": (2, 3)}, {"block_k": 160}),
+        ("conv", (2, 40, 2, 250), (48, 40, 1, 1), "", {}, {"block_n": 48, "threads": 256, "rows": 4}),
+        ("conv_transpose", (2, 5, 18, 30), (5, 32, 3, 7), "", {"padding": (1, 3)}, {"block_n": 32}),
+        ("conv_transpose", (2, 4, 9, 8), (4, 9, 3, 3), "", {"stride": 5, "padding": 1, "dilation": 2}, {}),
+        ("conv_transpose", (2, 3, 3, 4, 5), (3, 6, 3, 3, 3), "", {"stride": 2, "padding": 1, "dilation": 2}, {}),
+        (
+            "conv_transpose", (2, 6, 4, 9, 20), (6, 5, 5, 7, 2), "w",
+            {"stride": (2, 4, 3), "dilation": (1, 6, 1), "padding": (3, 5, 2), "output_padding": 1, "groups": 2},
+            {"block_n": 24, "stages": 3},
+        ),
+    ],
+)  # fmt: skip
+def test_the_patch_program_equals_torch(name, x_shape, w_shape, last, options, knobs, device):
+    w = integers(w_shape, SINGLE, device, "w" in last)
+    channels = w_shape[0] if name == "conv" else w_shape[1] * options.get("groups", 1)
+    bias = integers((channels,), SINGLE, device) if options else None
+    for batch in (x_shape[0], 1):
+        x = integers((batch, *x_shape[1:]), SINGLE, device)
+        y = kk.op(name)(x, w, bias, **options, schedule=PATCHES | knobs)
+        assert torch.equal(y, torchs(name, x, w, bias, **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "options"), [("conv", {"padding": 1}), ("conv_transpose", {"stride": 2, "dilation": 2})]
+)
+def test_the_patch_program_by_default_on_a_full_gpu(name, options):
+    x, w = integers((8, 44, 93, 125), SINGLE, "cuda"), integers((44, 44, 3, 3), SINGLE, "cuda")
+    assert kk.op(name).explain(x, w, **options).schedule["block_m"] == 0
+    assert torch.equal(kk.op(name)(x, w, **options), torchs(name, x, w, **options))
+
+
+def test_an_infinity_reaches_only_the_outputs_of_its_window(device):
+    x, w = torch.ones(1, 3, 6, 6, device=device), torch.ones(3, 4, 3, 3, device=device)
+    x[0, 1, 2, 3] = torch.inf
+    y = kk.op("conv_transpose")(x, w, stride=2, schedule=PATCHES)
+    assert torch.equal(y, torchs("conv_transpose", x, w, stride=2))
+
+
+def test_the_patch_program_names_what_it_needs():
+    with pytest.raises(ValueError, match="block_m=0 needs float32"):
+        kk.op("conv")(torch.ones(1, 2, 5, dtype=HALF), torch.ones(2, 2, 3, dtype=HALF), schedule=PATCHES)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "served"),
+    [
+        ("conv", {}, True),
+        ("conv_transpose", {}, True),
+        ("conv_transpose", {"stride": [1, 3, 3], "dilation": [1, 2, 2]}, True),
+        ("conv_transpose", {"stride": [1, 3, 3]}, False),
+        ("conv", {"B": 512, "H": 7, "W": 7}, False),
+        ("conv", {"B": 1, "H": 32, "W": 32}, False),
+        ("conv", {"stride": [1, 4, 4]}, False),
+        ("conv", {"KW": 17}, False),
+        ("conv", {"tf32": True}, False),
+        ("conv", {"dtype": "bfloat16"}, False),
+        ("conv", {"category": "channels-last"}, False),
+    ],
+)
+def test_patches_are_the_default_where_they_fill_their_tiles_and_the_gpu(name, values, served):
+    sizes = {"dtype": "float32", "B": 32, "C": 32, "K": 64, "H": 120, "W": 250, "KH": 3, "KW": 3, "stride": [1]}
+    chosen = candidate(kk.op(name).case(**sizes | values), None, H100)
+    assert (chosen.default()["block_m"] == 0) == served
+    assert chosen.default() in chosen.space()
+
+
+@pytest.mark.nvcc
+def test_patches_arrive_asynchronously_and_a_schedule_of_the_gemm_still_takes_the_gemm():
+    chosen = candidate(kk.op("conv").case("float32", B=32, C=32, K=64, H=120, W=250, KH=3, KW=3), None, H100)
+    [patches] = chosen.trace(chosen.default())[1]
+    assert "cp.async.ca" in patches.build(H100).ptx.read_text()
+    stored = {"block_m": 128, "block_n": 64, "block_k": 16, "stages": 3, "threads": 128}
+    [gemm] = chosen.trace(chosen.schedule(stored))[1]
+    assert gemm.signature.name == "implicit_gemm"
+    [gemm] = chosen.trace(chosen.schedule({"block_m": 64}))[1]
+    assert "cp.async" not in gemm.build(H100).ptx.read_text()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tf32"), [(BFLOAT, False), (SINGLE, False), (SINGLE, True)])
 @pytest.mark.parametrize("last", [False, True])

@@ -1,4 +1,4 @@
-"""`conv` and `conv_transpose`: the implicit GEMM, or the direct program where each channel is a group."""
+"""`conv` and `conv_transpose`: the implicit GEMM or the patch program, or the direct one where a channel is a group."""
 
 import math
 import operator
@@ -11,14 +11,15 @@ import torch
 from tvm.tirx import PrimExpr
 
 from kernelkit.core.errors import InputError, unknown
-from kernelkit.core.targets import Target
+from kernelkit.core.integers import round_up
+from kernelkit.core.targets import CPU, Target
 from kernelkit.kernels.common.formats import as_stored
 from kernelkit.kernels.common.indices import require_size
 from kernelkit.kernels.common.sizes import Size
 from kernelkit.kernels.gemm import linear
 from kernelkit.kernels.gemm.epilogue import Epilogue, as_epilogue
 from kernelkit.kernels.kernel import Kernel, Schedule, Space, call_with, replayable
-from kernelkit.kernels.vision import direct, implicit_gemm
+from kernelkit.kernels.vision import direct, implicit_gemm, patches
 from kernelkit.kernels.vision.implicit_gemm import Convolution
 from kernelkit.kernels.vision.windows import (
     Axis,
@@ -35,6 +36,8 @@ from kernelkit.kernels.vision.windows import (
 
 SHORT = 4
 """A transposed axis is summed over its inputs where an output has this many times as many taps."""
+PATCH_SPEEDUP = 1.5
+"""How many products the patch program computes in the time of one of the implicit GEMM's, in true float32."""
 
 
 def _same(size: int, window: int, stride: int, _: int, dilation: int) -> Axis:
@@ -98,14 +101,21 @@ def convolution(
     stride: PerAxis, padding: PerAxis | str, dilation: PerAxis, groups: int, activation: str, tf32: bool,
     has_bias: bool, output_padding: PerAxis = 0, channels_last_x: bool = False, channels_last_w: bool = False,
     block_m: int = 64, block_n: int = 64, block_k: int = 32, stages: int = 2, threads: int = 128, rows: int = 4,
+    sums: int = 128, resident: int = 2, target: Target = CPU,
 ) -> Callable[..., torch.Tensor]:  # fmt: skip
-    """The direct program's knobs are `threads` and `rows`, and the GEMM's all but `rows`."""
+    """The direct program's knobs are `threads` and `rows`, and the GEMM's `block_m` to `threads`.
+
+    `block_m=0` takes the patch program in place of the GEMM, with all the other knobs.
+    """
     _require_groups(groups, C, K)
     axes = axes_of(transposed, (D, H, W), (KD, KH, KW), stride, padding, dilation, output_padding)
     conv = Convolution(B, C, K, groups, axes, dtype, transposed, channels_last_x, channels_last_w)
     epilogue = as_epilogue(linear.arguments(activation, dtype, has_bias)["epilogue"])
     if _is_depthwise(C, groups):
         func = direct.direct(_depthwise(conv, epilogue), B, C, K, axes, dtype, channels_last_x, threads, rows)
+    elif block_m == 0:
+        has_cp_async = target.capability >= 80
+        func = patches.patches(conv, epilogue, has_cp_async, block_n, block_k, stages, threads, rows, sums, resident)
     else:
         phased = replace(conv, axes=list(map(_in_phases, axes)))
         func = implicit_gemm.implicit_gemm(phased, epilogue, tf32, block_m, block_n, block_k, stages, threads)
@@ -113,13 +123,29 @@ def convolution(
     return lambda x, w, *bias: launch(x, as_stored(w.flatten(2), channels_last_w), *bias)
 
 
-def space(C: int, groups: int, dtype: str, target: Target) -> Space:
-    return direct.SPACE if _is_depthwise(C, groups) else implicit_gemm.space(dtype, target)
+def _gemm_products(conv: Convolution, schedule: Schedule) -> int:
+    axes = list(map(_in_phases, conv.axes))
+    M = conv.B * math.prod(round_up(axis.out, axis.phases) for axis in axes)
+    depth = round_up(conv.C // conv.groups * math.prod(axis.taps for axis in axes), schedule["block_k"])
+    return conv.groups * M * round_up(conv.K // conv.groups, schedule["block_n"]) * depth
+
+
+def space(
+    transposed: bool, B: int, C: int, D: int, H: int, W: int, K: int, KD: int, KH: int, KW: int, dtype: str,
+    stride: PerAxis, padding: PerAxis | str, dilation: PerAxis, groups: int, tf32: bool, target: Target,
+    output_padding: PerAxis = 0, channels_last_x: bool = False,
+) -> Space:  # fmt: skip
+    if _is_depthwise(C, groups):
+        return direct.SPACE
+    axes = axes_of(transposed, (D, H, W), (KD, KH, KW), stride, padding, dilation, output_padding)
+    conv = Convolution(B, C, K, groups, axes, dtype, transposed, channels_last_x, False)
+    return implicit_gemm.space(dtype, target) + (patches.space(conv) if target.cuda and not tf32 else [])
 
 
 def default(
-    transposed: bool, B: int, C: int, D: int, H: int, W: int, K: int, KH: int, stride: PerAxis, groups: int,
-    dtype: str, tf32: bool, target: Target,
+    transposed: bool, B: int, C: int, D: int, H: int, W: int, K: int, KD: int, KH: int, KW: int, dtype: str,
+    stride: PerAxis, padding: PerAxis | str, dilation: PerAxis, groups: int, tf32: bool, target: Target,
+    output_padding: PerAxis = 0, channels_last_x: bool = False,
 ) -> Schedule:  # fmt: skip
     steps = math.prod(per_axis("stride", stride))
     if _is_depthwise(C, groups):
@@ -127,7 +153,13 @@ def default(
         is_tall = direct.DEFAULT["rows"] < KH <= direct.MAX_UNROLLED and steps == 1
         return direct.DEFAULT | {"rows": 8} if is_tall else direct.DEFAULT
     positions = B * D * H * W * steps if transposed else B * D * H * W // steps  # But for the edges.
-    return implicit_gemm.default(positions, K // groups, groups, dtype, tf32, target)
+    gemm = implicit_gemm.default(positions, K // groups, groups, dtype, tf32, target)
+    if tf32 or not target.cuda:
+        return gemm
+    axes = axes_of(transposed, (D, H, W), (KD, KH, KW), stride, padding, dilation, output_padding)
+    conv = Convolution(B, C, K, groups, axes, dtype, transposed, channels_last_x, False)
+    patch = patches.default(conv, target)
+    return patch if patch and patches.products(conv, patch) < PATCH_SPEEDUP * _gemm_products(conv, gemm) else gemm
 
 
 def _require_groups(groups: int, C: int, K: int) -> None:
@@ -155,8 +187,9 @@ def adapter(
 
 def _kernel(transposed: bool) -> Kernel:
     factory = partial(convolution, transposed)
+    choices = partial(space, transposed)
     rule = partial(default, transposed)
-    return replayable(Kernel(factory, space, rule, adapter=partial(adapter, transposed), dynamic=("B",)))
+    return replayable(Kernel(factory, choices, rule, adapter=partial(adapter, transposed), dynamic=("B",)))
 
 
 CONV = _kernel(transposed=False)
