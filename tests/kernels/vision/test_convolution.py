@@ -146,7 +146,7 @@ def test_patches_arrive_asynchronously_and_a_schedule_of_the_gemm_still_takes_th
 @pytest.mark.parametrize(("dtype", "tf32"), [(BFLOAT, False), (SINGLE, False), (SINGLE, True)])
 @pytest.mark.parametrize("last", [False, True])
 def test_the_largest_portable_tile(dtype, tf32, last):
-    x, w = integers((16, 64, 47, 48), dtype, "cuda", last), integers((272, 32, 3, 3), dtype, "cuda", last)
+    x, w = integers((16, 64, 251, 9), dtype, "cuda", last), integers((272, 32, 3, 3), dtype, "cuda", last)
     options = {"padding": 1, "groups": 2, "tf32": tf32}
     assert kk.op("conv").explain(x, w, **options).schedule["block_n"] == 128
     assert torch.equal(kk.op("conv")(x, w, **options), torchs("conv", x, w, **options))
