@@ -294,11 +294,12 @@ def open_panel(ax: Axes | None, size: Size, height: float | None = None) -> Pane
     return panel
 
 
-def panel_at(figure: NotebookFigure, left: float, top: float, across: float, down: float) -> Panel:
-    """A room given in inches, from the figure's upper left corner."""
+def panel_at(figure: NotebookFigure, left: float, top: float, across: float, down: float, foot: float = 0) -> Panel:
+    """A room given in inches, from the figure's upper left corner. At least `foot` of it lies below the axes."""
     width, height = figure.get_size_inches()
     room = Bbox.from_bounds(left / width, 1 - (top + down) / height, across / width, down / height)
-    panel = Panel(figure.add_axes(room.bounds, fc="white"), room)
+    place = Bbox.from_extents(room.x0, room.y0 + foot / height, room.x1, room.y1)
+    panel = Panel(figure.add_axes(place.bounds, fc="white"), room)
     figure.on_resize.append(panel.refit)
     return panel
 

@@ -29,6 +29,8 @@ from kernelkit.reporting.series import fields, last_runs
 # In inches: the overview's width, and the heights of a panel with its legend, an axis label and a listed op.
 WIDTH, PANEL, FOOT, LINE = 11.6, 4.9, 0.6, 0.135
 LEAST_PANEL = 2.6
+LEGENDS = 1.0
+"""In inches, kept below each of a sweep's panels, so that their axes line up. A longer legend takes more."""
 
 
 def roofline(table: pd.DataFrame, ax: Axes | None = None, *, title: str | None = None, size: Size = None) -> Figure:
@@ -172,9 +174,9 @@ class _Section:
             depth += _depth(text, style["size"])
         top, looks = top + self.head, styles(self.rows)
         if self.is_sweep:
-            draw_panel(panel_at(figure, 0, top, 5.1, PANEL), self.rows, "")
-            draw_ranking(panel_at(figure, 5.15, top, 3.2, PANEL), self.ok, self.tried, looks)
-            draw_knobs(panel_at(figure, 8.45, top, 3.1, PANEL), self.tried)
+            draw_panel(panel_at(figure, 0, top, 5.1, PANEL, LEGENDS), self.rows, "")
+            draw_ranking(panel_at(figure, 5.15, top, 3.2, PANEL, LEGENDS), self.ok, self.tried, looks)
+            draw_knobs(panel_at(figure, 8.45, top, 3.1, PANEL, LEGENDS), self.tried)
         elif self.lines and not self.list_height:
             draw_panel(panel_at(figure, 0, top, 6.6, PANEL), self.rows, "")
             draw_shares(panel_at(figure, 6.7, top, 4.8, PANEL), self.shares, range(self.lines), looks)
