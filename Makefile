@@ -12,9 +12,6 @@ OP ?= matmul
 demo: .venv/.installed
 	$(BIN)/kernelkit sweep $(OP)
 
-# A compile frees and takes back the same memory many times. glibc keeps it, and so saves most of the page faults.
-test quick: export GLIBC_TUNABLES = glibc.malloc.trim_threshold=268435456:glibc.malloc.mmap_threshold=33554432:glibc.malloc.hugetlb=1
-
 # A notebook's cells share a kernel, so a file stays on one worker.
 test: .venv/.installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile

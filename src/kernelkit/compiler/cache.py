@@ -52,7 +52,17 @@ def _add(func: PrimFunc, configs: dict[str, Any], target: Target, entry: Path) -
                 raise
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Lowering takes and frees the same memory again and again, and page faults can be a third of its time.
+
+    Once a block of up to 32 MiB has been freed, glibc keeps twice that much for reuse: see mallopt(3).
+    """
+    bytes(31 << 20)
+
+
 def _compile(func: PrimFunc, configs: dict[str, Any], target: Target, into: Artifact) -> None:
+    _keep_freed_memory()
     try:
         (cuda if target.cuda else cpu).build(func, configs, target, into)
     except (DoesNotFit, MachineFault, OSError):
