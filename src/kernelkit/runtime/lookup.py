@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from torch.compiler import assume_constant_result, is_compiling
+from torch.compiler import is_compiling
 
 from kernelkit.core.errors import require_type
 from kernelkit.core.paths import start
@@ -38,11 +38,14 @@ _TRACED = ModuleType("traced_ops")
 """torch.compile can take text from a function that it does not trace, but an object only from where it is kept."""
 
 
-@assume_constant_result
 def _keep_for_tracing(name: str) -> str:
     found = op_in(name, start())
     setattr(_TRACED, attribute := f"op_{id(found)}", found)
     return attribute
+
+
+# This is all that `torch.compiler.assume_constant_result` does, after it has spent seconds importing torch._dynamo.
+_keep_for_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def op(name: str) -> "Operator":

@@ -8,7 +8,6 @@ from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from kernelkit.core.errors import InputError
@@ -48,5 +47,7 @@ def refuse_tangents(name: str, arguments: Sequence[Any]) -> None:
 
 def constant(value: Any, integers: bool = False) -> Any:
     """A float that torch.compile has made symbolic would be frozen into the graph, with no guard on its value."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # Loads SymPy, which only tracers need.
+
     kinds: Any = (float, bool, torch.SymFloat, torch.SymBool, *((int, torch.SymInt) if integers else ()))
     return guard_scalar(value) if isinstance(value, kinds) else value

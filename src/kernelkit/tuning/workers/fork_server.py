@@ -18,7 +18,8 @@ from unittest import mock
 from kernelkit.core.errors import summary
 
 _PR_SET_PDEATHSIG = 1
-_PRELOADED = ("kernelkit.tuning.sweeping.tasks", "kernelkit.tuning.workers.pickling")
+_PRELOADED = ("kernelkit.tuning.sweeping.tasks", "kernelkit.tuning.workers.pickling", "torch._dynamo")
+"""torch imports the last at the first op under a dispatch mode, and so in every check."""
 
 
 def _serve(connection: Connection) -> None:

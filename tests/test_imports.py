@@ -1,0 +1,35 @@
+"""Slow imports wait until something needs them. Each test takes a new process, which has imported nothing yet."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+def output_of(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_a_case_and_a_plain_call_import_no_tracer():
+    code = """
+import sys, torch, kernelkit as kk
+kk.sweep, kk.op("matmul").case("bfloat16", M=64, N=64, K=64), kk.op("relu")(torch.ones(8))
+print(*sys.modules)
+"""
+    loaded = set(output_of(code))
+    assert "tilelang" in loaded
+    assert not loaded & {"torch._dynamo", "torch._inductor", "sympy", "matplotlib"}
+
+
+@pytest.mark.parametrize("first", ["import torch._dynamo", "kk.op('axpy')"])
+def test_an_op_compiles_into_one_graph_whichever_is_imported_first(first):
+    code = f"""
+import torch, kernelkit as kk
+{first}
+kk.op
+axpy = torch.compile(lambda x, alpha: kk.op("axpy")(x, x, alpha=alpha), fullgraph=True, backend="aot_eager")
+print(*(axpy(torch.ones(8), alpha)[0].item() for alpha in (2.0, 3.0, 4.0)))
+"""
+    assert output_of(code)[-3:] == ["3.0", "4.0", "5.0"]
