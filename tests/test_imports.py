@@ -12,7 +12,7 @@ def output_of(code):
     return done.stdout.split()
 
 
-def test_a_case_and_a_plain_call_import_no_tracer():
+def test_a_case_and_a_plain_call_import_only_what_they_need():
     code = """
 import sys, torch, kernelkit as kk
 kk.sweep, kk.op("matmul").case("bfloat16", M=64, N=64, K=64), kk.op("relu")(torch.ones(8))
@@ -20,7 +20,7 @@ print(*sys.modules)
 """
     loaded = set(output_of(code))
     assert "tilelang" in loaded
-    assert not loaded & {"torch._dynamo", "torch._inductor", "sympy", "matplotlib"}
+    assert not loaded & {"torch._dynamo", "torch._inductor", "sympy", "triton", "pandas", "matplotlib", "bs4"}
 
 
 @pytest.mark.parametrize("first", ["import torch._dynamo", "kk.op('axpy')"])

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.flop_counter import flop_registry
 
 from kernelkit.core.errors import summary
 from kernelkit.core.torch_settings import pinned
@@ -96,7 +95,10 @@ class _Counter(TorchDispatchMode):
     """torch's counter knows only the larger products, and not attention on the CPU."""
 
     def __init__(self, symbolic: bool) -> None:
+        from torch.utils.flop_counter import flop_registry  # Loads Triton.
+
         super().__init__()
+        self.formulas = flop_registry
         self.symbolic, self.products, self.others = symbolic, 0, 0
         self.largest, self.most, self.masked = 0, 0, False
         self.captured: dict[int, int] = {}
@@ -118,8 +120,8 @@ class _Counter(TorchDispatchMode):
         if sparse := [tensor for tensor in operands + _tensors(result) if tensor.layout == torch.sparse_csr]:
             if name in ("mm", "mv") and operands[0] is sparse[0]:
                 self.products += 2 * sparse[0].values().numel() * math.prod(operands[1].shape[1:])
-        elif func.overloadpacket in flop_registry:
-            self.products += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+        elif func.overloadpacket in self.formulas:
+            self.products += self.formulas[func.overloadpacket](*args, **kwargs, out_val=result)
         elif name == "_scaled_dot_product_flash_attention_for_cpu":
             self.products += 4 * args[0].numel() * args[1].shape[-2]
         elif name in ("_int_mm", "mv", "addmv", "dot", "vdot"):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import torch
 
 from kernelkit.core.devices import Device, resolve
@@ -21,8 +20,6 @@ from kernelkit.measure.comparison import MeasureOptions
 from kernelkit.measure.energy import has_counter
 from kernelkit.measure.timing import Timing
 from kernelkit.reporting.faults import recalled_message
-from kernelkit.reporting.store import Store
-from kernelkit.reporting.table import tabulate
 from kernelkit.spec.cases import Case, as_cases
 from kernelkit.tuning.counting import Counting
 from kernelkit.tuning.progress import progress_bar
@@ -33,6 +30,8 @@ from kernelkit.tuning.sweeping.winner import save_winner
 from kernelkit.tuning.workers import cores, start_fork_server
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from kernelkit.tuning.sweeping.case_sweep import CaseSweep
     from kernelkit.tuning.sweeping.tasks import Job
 
@@ -49,7 +48,6 @@ def _pools(device: Device, ray: str | None) -> Iterator[list[Any]]:
             where = resolve(device)
             every = where.type == "cuda" and ":" not in str(device)
             devices = [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if every else [where]
-            start_fork_server()  # Its imports overlap with ours.
             pools = [DevicePool(one, max(1, cores() // len(devices))) for one in devices]
         for pool in pools:
             stack.callback(pool.close)
@@ -96,7 +94,9 @@ def _plan(
     return Job(candidates.pop(first), first, rivals=candidates, **shared), spaces
 
 
-def _table(sweeps: list["CaseSweep"], speedup_over: str | None, interrupted: bool) -> pd.DataFrame:
+def _table(sweeps: list["CaseSweep"], speedup_over: str | None, interrupted: bool) -> "pd.DataFrame":
+    from kernelkit.reporting.table import tabulate
+
     table = tabulate((row for case_sweep in sweeps for row in case_sweep.ordered_rows()), speedup_over)
     if recalled := sum(case_sweep.recalled_failures for case_sweep in sweeps):
         table.attrs["recalled_failures"] = recalled
@@ -138,7 +138,7 @@ def sweep(
     energy: bool = False,
     counters: bool = False,
     progress: bool = True,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """Compiles, checks and times the schedules of a kernel in worker processes, and returns the results table.
 
     Without `kernel` it sweeps the op's own, and the op then uses the winner. With a dict of kernels by tag, `space`,
@@ -161,6 +161,10 @@ def sweep(
     kernels = kernels_of(kernel, tag, space=space, constraints=constraints, bind=bind, fixed=fixed, zeroed=zeroed)
     rules = MeasureOptions(Timing.of("kernel", warmup, reps, cache), seed, Override.of(rtol, atol))
     strategy, limits = search_of(search, budget, seconds, timeout)
+    if not ray:
+        start_fork_server()  # Before pandas and TileLang, so that its imports overlap with ours.
+    from kernelkit.reporting.store import Store
+
     sweeps, errors = [], []
     counting = Counting(bool(counters))
     interrupted = False
