@@ -33,3 +33,22 @@ axpy = torch.compile(lambda x, alpha: kk.op("axpy")(x, x, alpha=alpha), fullgrap
 print(*(axpy(torch.ones(8), alpha)[0].item() for alpha in (2.0, 3.0, 4.0)))
 """
     assert output_of(code)[-3:] == ["3.0", "4.0", "5.0"]
+
+
+def test_a_new_fork_server_forks_early_workers_before_it_imports_dynamo():
+    code = """
+from kernelkit.tuning.workers import Worker
+from kernelkit.tuning.workers.pickling import dumps
+
+def loaded():
+    import sys
+    return list(sys.modules)
+
+def has_dynamo(worker):
+    worker.host(dumps(loaded))
+    return worker.call("count", "torch._dynamo")
+
+first = [Worker(), Worker(early=True), Worker()]
+print(*map(has_dynamo, first), has_dynamo(Worker(early=True)), *(worker.close() for worker in first))
+"""
+    assert output_of(code) == ["1", "0", "1", "1", "-9", "-9", "-9"]

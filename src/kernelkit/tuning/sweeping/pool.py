@@ -76,7 +76,7 @@ class DevicePool:
         with self._books:
             if self._closed:
                 raise WorkerLost("crashed", "the sweep was stopped")
-            worker = self._idle[role].pop() if self._idle[role] else Worker()
+            worker = self._idle[role].pop() if self._idle[role] else Worker(early=role == "compiler")
             held = self._hosting.setdefault(worker, None)
         try:
             if held != job:

@@ -22,6 +22,8 @@ import torch
 from kernelkit.core import paths
 
 START_S = 300
+EARLY, ORDINARY = b"e", b"w"
+"""The requests for a worker that the fork server takes."""
 _LOCK = threading.Lock()
 _fork_server: tuple[subprocess.Popen[bytes], socket.socket, Any] | None = None
 
@@ -86,7 +88,8 @@ def _tail(log: Any) -> str:
 class Worker:
     """A process that holds one object, and runs its methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, early: bool = False) -> None:
+        """An `early` one need not wait for a new fork server to import torch._dynamo, which takes seconds."""
         _, control, self._fork_server_log = start_fork_server()
         ours, theirs = socket.socketpair()
         # The fork server reports the exit code on this socket, and kills the worker when we shut it.
@@ -95,7 +98,8 @@ class Worker:
         self._connection = Connection(ours.detach())
         with contextlib.suppress(ConnectionError):  # The fork server has died, and the first request will say why.
             with _LOCK, theirs, life:
-                socket.send_fds(control, [b"w"], [theirs.fileno(), life.fileno(), self._log.fileno()])
+                descriptors = [theirs.fileno(), life.fileno(), self._log.fileno()]
+                socket.send_fds(control, [EARLY if early else ORDINARY], descriptors)
             self._connection.send((dict(os.environ), os.getcwd(), sys.path))
         self._started = False
 
