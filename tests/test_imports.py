@@ -52,3 +52,12 @@ first = [Worker(), Worker(early=True), Worker()]
 print(*map(has_dynamo, first), has_dynamo(Worker(early=True)), *(worker.close() for worker in first))
 """
     assert output_of(code) == ["1", "0", "1", "1", "-9", "-9", "-9"]
+
+
+@pytest.mark.gpu
+def test_the_first_sweep_of_a_process_runs_on_the_gpu():
+    code = """
+import kernelkit as kk
+print(*kk.sweep(kk.op("relu").case(), budget=1, search="grid", device="cuda:0", progress=False)["status"])
+"""
+    assert output_of(code)[-2:] == ["ok", "ok"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import itertools
 import os
 import pickle
@@ -18,7 +17,7 @@ from typing import Any, NoReturn
 from unittest import mock
 
 from kernelkit.core.errors import summary
-from kernelkit.tuning.workers import EARLY
+from kernelkit.tuning.workers import EARLY, uncollected
 
 _PR_SET_PDEATHSIG = 1
 _PRELOADED = ("kernelkit.tuning.sweeping.tasks", "kernelkit.tuning.workers.pickling")
@@ -95,15 +94,13 @@ def _preload(modules: Iterable[str], parent: int, gpus: int, workers: Iterable[i
             if os.getppid() != parent:
                 _end(workers)
 
-    gc.disable()  # Collections would take a sixth of the imports' time.
     (watcher := threading.Thread(target=watch, daemon=True)).start()
     # Importing TileLang asks whether there is a GPU. Where NVML cannot tell, as on a MIG slice, torch would start the
     # CUDA driver, which no forked child can then use. So it gets the parent's answer.
-    with mock.patch("torch._C._cuda_getDeviceCount", lambda: gpus) if gpus else contextlib.nullcontext():
+    counted = mock.patch("torch._C._cuda_getDeviceCount", lambda: gpus) if gpus else contextlib.nullcontext()
+    with counted, uncollected():
         for module in modules:
             import_module(module)
-    gc.freeze()  # Or each worker's collections would walk, and so copy, all that was imported.
-    gc.enable()
     done.set()
     watcher.join()
 
