@@ -5,6 +5,7 @@ import dataclasses
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import kernelkit as kk
 from kernelkit.app.testing import Probe
 from kernelkit.compiler import native
 from kernelkit.compiler.launcher import Launcher, sequence, view
+from kernelkit.compiler.program import Program
 from kernelkit.core.errors import InputError
 from kernelkit.kernels.kernel import replayable
 from kernelkit.measure.checking.guards import GuardedAllocations
@@ -100,9 +102,13 @@ def test_a_warm_call_still_validates(device):
         kk.op("gather")(logits, labels)
 
 
+def launcher_of(function):
+    return Launcher(function, torch.device("cpu"), mock.Mock(Program))
+
+
 def test_a_sequence_passes_the_views_and_scalars_that_were_bound():
     seen, words = [], torch.arange(8, dtype=torch.int32)
-    note = Launcher(lambda *args: seen.append([getattr(a, "tolist", lambda a=a: a)() for a in args]), words.device)
+    note = launcher_of(lambda *args: seen.append([getattr(a, "tolist", lambda a=a: a)() for a in args]))
     transposed, wide = torch.empty(2, 4, dtype=torch.int32)[:, :2].T, torch.empty((), dtype=torch.int64)
     run = sequence(
         [(note, [view(transposed, 2, 4), 2**40, 0.5]), (note, [view(wide, 2, 8), view(torch.empty(2), 0, 0)])]
@@ -167,7 +173,7 @@ def test_what_interrupts_a_cpu_program_keeps_its_type(error):
         raise error("stop")
 
     with pytest.raises(error, match="stop"):
-        sequence([(Launcher(interrupted, torch.device("cpu")), [view(torch.empty(2), 0, 0)])])(torch.ones(2))
+        sequence([(launcher_of(interrupted), [view(torch.empty(2), 0, 0)])])(torch.ones(2))
 
 
 @pytest.mark.parametrize("name", ["prefix_sum", "radix_sort", "batched_inverse"])

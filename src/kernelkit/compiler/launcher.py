@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import tvm_ffi
 
 from kernelkit.compiler.native import native
+
+if TYPE_CHECKING:
+    from kernelkit.compiler.program import Program
 
 Launches = list[tuple["Launcher", Sequence[Any]]]
 Check = Callable[[torch.Tensor], None]
@@ -72,7 +75,7 @@ def on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]
 class Launcher:
     """Call it with all of the program's parameters."""
 
-    def __init__(self, function: Callable[..., None], device: torch.device, program: Any = None) -> None:
+    def __init__(self, function: Callable[..., None], device: torch.device, program: "Program") -> None:
         self.function = function
         self.program = program
         self.device = device
