@@ -47,4 +47,6 @@ def _keep(built: Path, library: Path) -> None:
 
 @functools.cache
 def native(name: str) -> tvm_ffi.Function:
-    return load()[name]
+    function = load()[name]
+    function.release_gil = False  # None of them waits, and releasing it is a good part of a call's time.
+    return function

@@ -153,7 +153,7 @@ class Operator:
                 return self._as_one_op(tensors, schedule, options)
             if torch._C._is_any_autocast_enabled() and all(isinstance(x, torch.Tensor | None) for x in tensors):
                 return under_autocast(live.dispatcher.spec, lambda cast: self._eager(cast, schedule, options), tensors)
-        elif not (live.mutated or _any_requires_grad(*tensors)):
+        elif not (live.tracked or _any_requires_grad(*tensors)):
             return live.call(tensors, schedule, options)
         return self._eager(tensors, schedule, options)
 
@@ -163,7 +163,7 @@ class Operator:
             result = autograd.recorded(live.call, live.backward(), tensors, schedule, options)
         else:
             result = live.call(tensors, schedule, options)
-        if live.mutated and live.tracks_writes:
+        if live.tracked:
             autograd.overwritten(self.name, [tensors[i] for i in live.mutated], tensors)
         return result
 

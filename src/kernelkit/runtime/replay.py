@@ -9,7 +9,7 @@ import pickle
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import NoneType
+from operator import call
 from typing import Any
 
 import torch
@@ -127,21 +127,34 @@ def _repeater(
         wanted.append(((scratch_bytes // 4,), torch.float32))
     visible = [partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in wanted]
     direct = [_direct_allocator(shape, dtype, device) for shape, dtype in wanted]
-    first, scratch = direct[0], direct[-1] if scratch_bytes else NoneType
-    plain = len(made) == 1 and not several
+    first, last = direct[0], direct[-1]
+    checked = list(enumerate(checks, count))
 
     def repeat(given: Inputs) -> Any:
         if has_torch_function(given):  # A mode may stand in for torch.empty, as the check's does to guard memory.
-            fresh = [allocate() for allocate in visible]
-        elif plain:
-            if not launch(id(given), output := first(), spare := scratch()):  # `call_id` noted the addresses.
-                launch(*given, output, spare)
-            return output
-        else:
-            fresh = [allocate() for allocate in direct]
-        launch(*given, *fresh)
-        for index, check in enumerate(checks, count):
+            fresh = tuple(map(call, visible))
+            launch(*given, *fresh)
+        elif not launch(id(given), *(fresh := tuple(map(call, direct)))):  # `call_id` noted the addresses.
+            launch(*given, *fresh)
+        for index, check in checked:
             check(fresh[index])
-        return tuple(fresh[:count]) if several else fresh[0]
+        return fresh[:count] if several else fresh[0]
 
-    return repeat
+    def repeat_one(given: Inputs) -> Any:
+        if has_torch_function(given):
+            return repeat(given)
+        if not launch(id(given), output := first()):
+            launch(*given, output)
+        return output
+
+    def repeat_two(given: Inputs) -> Any:
+        if has_torch_function(given):
+            return repeat(given)
+        if not launch(id(given), output := first(), other := last()):
+            launch(*given, output, other)
+        return (output, other) if count == 2 else output
+
+    # Most calls allocate one tensor or two, and save the loops' time.
+    if checks or len(wanted) > 2 or (several and count == 1):
+        return repeat
+    return repeat_one if len(wanted) == 1 else repeat_two

@@ -70,7 +70,7 @@ class LiveOp:
             self.options = set(self.defaults)
             self.takes_dtype = spec.takes_dtype
             self.mutated = [i for i, name in enumerate(spec.inputs) if name in spec.op.mutates]
-            self.tracks_writes = "untracked_writes" not in spec.op.capabilities
+            self.tracked = bool(self.mutated) and "untracked_writes" not in spec.op.capabilities
             self.registered = register(spec, self.call, lambda: self.backward(), digest)
         places = [entry.rpartition(":")[0] for entry in dispatcher.entries.values()]
         own = own_root(spec.path) != paths.LIBRARY
