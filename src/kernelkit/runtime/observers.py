@@ -8,7 +8,7 @@ from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils import _python_dispatch
 
 from kernelkit.core.errors import InputError
 
@@ -20,7 +20,7 @@ def may_be_observed() -> bool:
     return (
         is_compiling()
         or _len_torch_dispatch_stack() > 0
-        or is_in_torch_dispatch_mode()  # make_fx(pre_dispatch=True) keeps a stack of its own.
+        or _python_dispatch._is_in_torch_dispatch_mode  # make_fx(pre_dispatch=True) keeps a stack of its own.
         or _is_tracing()
         or _is_any_autocast_enabled()
         or forward_ad._current_level >= 0

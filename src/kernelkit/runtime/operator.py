@@ -148,13 +148,17 @@ class Operator:
         if len(tensors) != len(live.tensors) or (options and not live.options.issuperset(options)):
             tensors = self._positional(tensors, options)
         if may_be_observed():
-            refuse_tangents(self.name, tensors)
-            if is_traced():
-                return self._as_one_op(tensors, schedule, options)
-            if torch._C._is_any_autocast_enabled() and all(isinstance(x, torch.Tensor | None) for x in tensors):
-                return under_autocast(live.dispatcher.spec, lambda cast: self._eager(cast, schedule, options), tensors)
-        elif not (live.tracked or _any_requires_grad(*tensors)):
-            return live.call(tensors, schedule, options)
+            return self._observed(tensors, schedule, options)
+        if live.tracked or _any_requires_grad(*tensors):
+            return self._eager(tensors, schedule, options)
+        return live.call(tensors, schedule, options)
+
+    def _observed(self, tensors: Inputs, schedule: Any, options: dict[str, Any]) -> Any:
+        refuse_tangents(self.name, tensors)
+        if is_traced():
+            return self._as_one_op(tensors, schedule, options)
+        if torch._C._is_any_autocast_enabled() and all(isinstance(x, torch.Tensor | None) for x in tensors):
+            return under_autocast(self.live.dispatcher.spec, lambda cast: self._eager(cast, schedule, options), tensors)
         return self._eager(tensors, schedule, options)
 
     def _eager(self, tensors: Inputs, schedule: Any, options: dict[str, Any]) -> Any:

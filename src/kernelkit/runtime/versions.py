@@ -84,11 +84,13 @@ class LiveOp:
         if self._checks != lookup.rechecks:
             self.refresh()
         if spans.is_wanted():
-            make_case = functools.partial(self.case_of, **options)
-            return spans.spanned(
-                self.name, lambda *given: self.dispatcher.call(given, knobs, options), tensors, make_case
-            )
+            return self._spanned(tensors, knobs, options)
         return self.dispatcher.call(tensors, knobs, options)
+
+    def _spanned(self, tensors: Inputs, knobs: Any, options: dict[str, Any]) -> Any:
+        """Apart from `call`, where a closure would cost every call the cells for its variables."""
+        make_case = functools.partial(self.case_of, **options)
+        return spans.spanned(self.name, lambda *given: self.dispatcher.call(given, knobs, options), tensors, make_case)
 
     def case_of(self, *tensors: Any, **options: Any) -> Case | None:
         """With the dims of a call on these meta tensors. None if the adapter serves it with another program."""
