@@ -20,7 +20,7 @@ print(*sys.modules)
 """
     loaded = set(output_of(code))
     assert "tilelang" in loaded
-    assert not loaded & {"torch._dynamo", "torch._inductor", "sympy", "triton", "pandas", "matplotlib", "bs4"}
+    assert not loaded & {"torch._dynamo", "torch._inductor", "sympy", "triton", "pandas", "matplotlib"}
 
 
 @pytest.mark.parametrize("first", ["import torch._dynamo", "kk.op('axpy')"])

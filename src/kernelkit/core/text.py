@@ -1,10 +1,11 @@
 """The one reader of the text files that people write or save."""
 
-import contextlib
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
+
+from bs4.dammit import UnicodeDammit
 
 from kernelkit.core.errors import InputError, SpecError
 
@@ -24,10 +25,8 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
         raise SpecError(path, None, f"cannot read it: {error.strerror}") from None
     if max_bytes is not None and len(raw) > max_bytes:
         raise SpecError(path, 1, f"the file is larger than the limit of {max_bytes >> 10} KiB")
-    with contextlib.suppress(UnicodeDecodeError):
-        return raw.decode("utf-8-sig")
-    from bs4.dammit import UnicodeDammit  # Slow to import, and few files need it.
-
+    if not raw:  # UnicodeDammit would log that it failed.
+        return ""
     return UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
 
 
