@@ -1,5 +1,8 @@
 """Calls that have no op of their own, under `kk.use(strict=True)`."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -42,6 +45,19 @@ def test_a_call_keeps_its_meaning(name, device):
     wanted = call(x.to(device))
     assert "composed" in set(used.table["op"]) and type(found) is type(wanted)
     torch.testing.assert_close(found, wanted, equal_nan=True, check_stride=name != "wide heads")
+
+
+@pytest.mark.parametrize("call", [lambda x: x / x.sum(1, keepdim=True), lambda x: 1 + x, lambda x: x.norm(dim=1)])
+def test_a_composed_call_frees_its_tensors_with_no_garbage_collection(call):
+    gc.disable()
+    try:
+        with kk.use(strict=True):
+            x = X.clone()
+            alive = weakref.ref(x), weakref.ref(call(x))
+        del x
+        assert [ref() for ref in alive] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_move_to_another_device_needs_no_op():

@@ -194,19 +194,19 @@ class Use(TorchFunctionMode):
             result = found(*tensors, **options)
             return laid_out_like(result, tensors[0]) if op_name == "attention" else result
 
-        refusal: Exception | None = None
+        refusal = ""  # Not the exception: its traceback would keep the tensors until the next garbage collection.
         if name in self._translations:
             try:
                 return translate(self._translations[name], run, args, kwargs)
             except (NoOp, InputError) as cause:
                 if not self._composes:
                     raise
-                refusal = cause
+                refusal = str(cause)
         ran[:] = ["composed"]
         try:
             return compose(run, TorchCall(name, func, args, kwargs))
         except (NoOp, InputError) as cause:
-            raise refusal or cause from None
+            raise NoOp(refusal or str(cause)) from None
 
 
 def use(*ops: str | Operator | Fused, strict: bool = False) -> Use:
