@@ -42,7 +42,7 @@ SPARE_REGISTERS = 40
 """What a thread needs beside its sums."""
 WIDTHS = (64, 48, 32, 24, 16)
 """The choices of `block_n`."""
-DEFAULT: Schedule = {"block_m": 0, "block_k": 72, "stages": 2, "threads": 128, "rows": 8, "sums": 128, "resident": 2}
+DEFAULT: Schedule = {"block_m": 0, "block_k": 72, "stages": 2, "threads": 128, "rows": 8, "sums": 128, "resident": 3}
 
 
 @dataclass(frozen=True)
@@ -373,7 +373,7 @@ def space(conv: Convolution) -> list[Schedule]:
         return []
     walks = _walks(conv.axes)
     distinct: dict[tuple[Tile, int], Schedule] = {}
-    for block_n, rows, sums, resident in itertools.product(_widths(conv)[:2], (8, 4), (128, 64), (2, 4)):
+    for block_n, rows, sums, resident in itertools.product(_widths(conv)[:2], (8, 4), (128, 64), (3, 2, 4)):
         schedule = DEFAULT | {"block_n": block_n, "rows": rows, "sums": sums, "resident": resident}
         distinct.setdefault((_tile_of(walks, schedule), resident), schedule)
     return [schedule for (tile, _), schedule in distinct.items() if _fits(walks, tile, schedule["threads"])]
