@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 import uuid
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -136,6 +137,9 @@ def run_suite(
     jobs: int | None = None,
 ) -> pd.DataFrame:
     """Returns the results table, whose `speedup` is over the first baseline."""
+    if device.type == "cuda" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Or a small tensor that is cut from a freed block of gigabytes keeps all of it from the next large one.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:512")
     start_fork_server()
     shared = device_columns(device) | rules.columns() | {"timeout_s": timeout, "schedule": "{}"}
     library = _digest(sorted(paths.PACKAGE.rglob("*.py"))) if problems[0].tag == OWN else ""
