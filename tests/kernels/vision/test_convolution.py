@@ -107,6 +107,11 @@ def test_the_patch_program_names_what_it_needs():
         kk.op("conv")(torch.ones(1, 2, 5, dtype=HALF), torch.ones(2, 2, 3, dtype=HALF), schedule=PATCHES)
 
 
+def test_the_gemm_refuses_a_depth_that_only_the_patch_program_can_take():
+    with pytest.raises(ValueError, match=r"block_k\) must be a multiple of 8, not 36"):
+        kk.op("conv")(torch.ones(2, 8, 9, 9), torch.ones(16, 8, 3, 3), schedule={"block_k": 36})
+
+
 @pytest.mark.parametrize(
     ("name", "values", "served"),
     [

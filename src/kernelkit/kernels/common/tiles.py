@@ -4,6 +4,10 @@ from typing import Any
 
 import tilelang.language as T
 
+from kernelkit.core.errors import InputError
+
+UNROLLED_DEPTH = 8
+
 
 def window(tensor: Any, corner: tuple[Any, ...], shape: Any) -> Any:
     """The tile of the last two axes that starts at `corner`."""
@@ -11,14 +15,20 @@ def window(tensor: Any, corner: tuple[Any, ...], shape: Any) -> Any:
     return tensor[(*outer, slice(row, row + shape[-2]), slice(column, column + shape[-1]))]
 
 
+def _runs_of(depth: int) -> int:
+    if depth % UNROLLED_DEPTH:
+        raise InputError(f"a float32 tile's depth (block_k) must be a multiple of {UNROLLED_DEPTH}, not {depth}")
+    return depth // UNROLLED_DEPTH
+
+
 @T.macro
 def multiply_float32(a: Any, b: Any, acc: Any, transpose_a: bool = False, transpose_b: bool = False) -> None:
     """acc += a @ b for tiles in shared memory. `T.gemm` would round them to TF32."""
     depth = int(a.shape[0 if transpose_a else 1])
-    for outer in T.serial(depth // 8):
-        for inner in T.unroll(8):  # Unrolled, so that neighbouring loads merge into 16-byte ones.
+    for outer in T.serial(_runs_of(depth)):
+        for inner in T.unroll(UNROLLED_DEPTH):  # Unrolled, so that neighbouring loads merge into 16-byte ones.
             for i, j in T.Parallel(acc.shape[0], acc.shape[1], coalesced_width=1):
-                k = outer * 8 + inner
+                k = outer * UNROLLED_DEPTH + inner
                 acc[i, j] += (a[k, i] if transpose_a else a[i, k]) * (b[j, k] if transpose_b else b[k, j])
 
 
