@@ -84,7 +84,11 @@ def draw_knobs(panel: Panel, tried: pd.DataFrame) -> None:
     knobs, hidden = knobs[:MOST_KNOBS], len(knobs) - MOST_KNOBS
     lines = sum(min(len(knob[2]), MOST_VALUES) + 1.4 for knob in knobs)
     ax.set(xlim=(max(0, np.nanmin(share) - 0.04), 1.03), ylim=(max(lines, 9) - 0.6, -0.7))
-    dress(ax, "Speed, relative to the fastest" + (f" ({MOST_KNOBS} of {MOST_KNOBS + hidden} knobs)" if hidden > 0 else ""), "")
+    dress(
+        ax,
+        "Speed, relative to the fastest" + (f" ({MOST_KNOBS} of {MOST_KNOBS + hidden} knobs)" if hidden > 0 else ""),
+        "",
+    )
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     size = min(SMALL, 0.95 * (panel.size[1] - 60) / lines)
