@@ -92,7 +92,8 @@ def test_the_patch_program_equals_torch(name, x_shape, w_shape, last, options, k
 def test_the_patch_program_by_default_on_a_full_gpu(name, options):
     x, w = integers((8, 44, 93, 125), SINGLE, "cuda"), integers((44, 44, 3, 3), SINGLE, "cuda")
     assert kk.op(name).explain(x, w, **options).schedule["block_m"] == 0
-    assert torch.equal(kk.op(name)(x, w, **options), torchs(name, x, w, **options))
+    for schedule in (None, {"block_m": 64}):  # The GEMM then takes its other knobs from the patches' default.
+        assert torch.equal(kk.op(name)(x, w, **options, schedule=schedule), torchs(name, x, w, **options))
 
 
 def test_an_infinity_reaches_only_the_outputs_of_its_window(device):
