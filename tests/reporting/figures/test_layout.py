@@ -109,6 +109,15 @@ def test_a_long_name_is_not_clipped_at_another_resolution(trial, dpi):
     assert min(box.x0 for box in shown(figure).values()) >= 0
 
 
+@pytest.mark.parametrize("name", ["bars", "change"])
+def test_names_of_many_digits_are_not_clipped_at_another_resolution(trial, name):
+    table = tabulate(trial(dims={"M": 4096 + n, "K": 4096 + n, "N": 14336 + n}) for n in range(6))
+    figure = FIGURES[name](table.assign(speedup=1.0), size=3.3)
+    for dpi in (72, 144):
+        figure.set_dpi(dpi)
+        assert min(box.x0 for box in shown(figure).values()) >= 0
+
+
 def test_tight_layout_keeps_legends_off_the_axes_below(results):
     figure, (above, below) = plt.subplots(2, 1, figsize=(3.3, 6))
     plt.close(figure)

@@ -154,9 +154,17 @@ class Panel:
         parts += [text.get_window_extent() for text in self.ax.texts if text.get_gid() == "margin"]
         return Bbox.union([self.ax.bbox, *filter(None, parts)])
 
+    def _names_growth(self) -> float:
+        """How much wider the y axis's names may come out, in pixels. Hinting may have narrowed them at this dpi."""
+        names = self.ax.get_yticklabels()
+        widest = max((width(name.get_text(), float(name.get_fontsize())) for name in names), default=0)
+        return widest * self.figure.dpi / 72 - max((name.get_window_extent().width for name in names), default=0)
+
     def _place(self, below: float, above: float) -> None:
         ax, dpi = self.ax, self.figure.dpi
-        labels = np.abs(np.subtract(self._extent().extents, ax.bbox.extents)) * [HINTING, 1, HINTING, 1]
+        drawn = np.abs(np.subtract(self._extent().extents, ax.bbox.extents))
+        labels = drawn * [HINTING, 1, HINTING, 1]
+        labels[0] = max(labels[0], drawn[0] + self._names_growth())
         margins = labels + EDGE * dpi / 72 + [0, below, 0, above]
         if self.wanted_height:
             height = self.wanted_height + (margins[1] + margins[3]) / dpi
