@@ -21,6 +21,11 @@ ROWS, PICKS = torch.tensor([[0], [-1]]), X[:2, :, :7].argsort(1)
 
 CALLS = {
     "an activation": (lambda x: F.elu(x.mT, 0.5), X),
+    "more activations": (lambda x: (F.selu(x), F.softsign(x), F.hardtanh(x)), X),
+    "losses": (lambda x: (F.smooth_l1_loss(x[0], x[1]), F.triplet_margin_loss(*x)), X),
+    "a divergence": (lambda x: F.kl_div(x[0], x[1].abs(), reduction="batchmean"), X),
+    "a triangular product": (lambda x: (x[0] @ x[1].T).triu(), X),
+    "a masked scan": (lambda x: (x * (x > 0)).cumsum(1), X),
     "in place": (lambda x: (x * 1).clamp_(min=0.25), X),
     "flip and scans": (lambda x: (x.flip(1).cumsum(1), x.cumprod(-1)), X),
     "a middle axis": (lambda x: x.logsumexp(1, keepdim=True), X),
