@@ -13,6 +13,8 @@ import kernelkit as kk
         ("max_pool", (2, 3, 5), False, {"kernel_size": 2, "stride": None, "padding": 1, "ceil_mode": True}),
         ("avg_pool", (2, 6, 10, 7), True, {"kernel_size": (3, 4), "stride": 2, "padding": 1, "ceil_mode": True}),
         ("avg_pool", (2, 3, 26, 7), False, {"kernel_size": (13, 2), "divisor_override": 5}),
+        ("max_pool", (2, 3, 17, 33), False, {"kernel_size": (3, 6), "stride": (2, 5), "padding": 1}),
+        ("avg_pool", (2, 3, 9, 29), False, {"output_size": (2, 2)}),
         ("avg_pool", (2, 4, 3, 11, 6), True, {"output_size": (5, 4, 2)}),
     ],
 )

@@ -18,6 +18,7 @@ from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.integers import ceil_div
 from kernelkit.kernels.common.formats import as_stored, empty_in_format, in_order
 from kernelkit.kernels.common.indices import require_size
+from kernelkit.kernels.common.pipeline import swap_if
 from kernelkit.kernels.common.signatures import flat, with_inputs
 from kernelkit.kernels.common.sizes import Size, in_register
 from kernelkit.kernels.common.threads import PER_THREAD, as_words, vector_width, widened
@@ -25,7 +26,8 @@ from kernelkit.kernels.kernel import Schedule
 from kernelkit.kernels.vision.windows import Axis, locate, ravel, unravel
 
 MAX_UNROLLED = 11
-"""The tallest window whose rows are unrolled."""
+"""The most inner taps that are unrolled."""
+FAR_APART = 4
 MAX_LANES = 16
 """The most vectors of channels whose weights a block holds."""
 MAX_HELD_BYTES = 32768
@@ -64,7 +66,11 @@ def direct(
     rows = min(rows, down.out)
     x_shape = in_order(channels_last, B, C, [axis.size for axis in axes])
     y_shape = in_order(channels_last, B, K, [axis.out for axis in axes])
-    each_row = T.unroll if down.taps <= MAX_UNROLLED else T.serial
+    # The inner taps go down a column, whose values the strip shares. But where a warp's windows lie far apart in a row,
+    # each load uses little of its sectors, and the rest would leave the cache before the next column needs it.
+    by_rows = not channels_last and across.size >= FAR_APART * across.out
+    outer_taps, inner_taps = swap_if(by_rows, across.taps, down.taps)
+    each_inner = T.unroll if inner_taps <= MAX_UNROLLED else T.serial
 
     # In w a tap's channels lie a window apart. So a block takes a slab of them, and holds its weights side by side.
     vectors, weighted = K // V, fold.weight is not None
@@ -132,8 +138,9 @@ def direct(
                     for v in T.unroll(V):
                         acc[i, v] = T.float32(fold.identity)
                 for t in T.serial(deep.taps):
-                    for s in T.serial(across.taps):
-                        for r in each_row(down.taps):
+                    for outer in T.serial(outer_taps):
+                        for inner in each_inner(inner_taps):
+                            s, r = swap_if(by_rows, outer, inner)
                             for i in T.unroll(rows):
                                 place = (plane, strip * rows + i, column)
                                 at, exists = source(batch, vector, place, (t, r, s))
