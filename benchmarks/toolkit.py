@@ -121,7 +121,11 @@ def search(store: str = "runs/search.db") -> None:
 
 
 def host() -> None:
-    """The float16 calls below, and then every op's first `ci` case, with its torch baseline."""
+    """The float16 calls below, and then every op's first `ci` case, with its torch baseline.
+
+    As a profile, some are also timed as bare launches: their programs on tensors that exist, with no kernelkit between.
+    """
+    from kernelkit.compiler.launcher import watching
     from kernelkit.measure.checking import as_function
 
     vector, matrix, batch, heads = (64,), (64, 64), (4, 16, 64), (1, 2, 64, 64)
@@ -158,6 +162,13 @@ def host() -> None:
         "cross_entropy, validating": of(kk.op("cross_entropy").case(validate=True)),
         "torch.add and .item()": partial(lambda x: torch.add(x, x).item(), torch.ones(1, device="cuda")),
     }
+    calls["torch.empty"] = partial(torch.empty, matrix, device=torch.device("cuda", 0))
+    for name in ("relu", "add_rmsnorm", "scaled_matmul", "batch_norm", "histogram"):
+        function = of(kk.op(name).cases("ci")[0])
+        with watching() as watched:
+            function()
+        for index, (launcher, arguments) in enumerate(watched.launches):
+            calls[f"{name}, bare launch {index + 1}"] = partial(launcher.function, *arguments)
     calls["kk.op and add"] = call(lambda a, b: kk.op("add")(a, b), vector, vector)
     for case in (kk.op(name).cases("ci")[0] for name in kk.ops()["op"]):
         calls[case.id] = of(case)
