@@ -1,5 +1,6 @@
 """Tests and notebooks run with an empty home, so they meet the default rules and not someone's winners."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -13,6 +14,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and a p
 
 def pytest_configure(config):
     config.option.nbval_sanitize_with = str(Path(__file__).parent / "notebooks" / "masks.cfg")
+
+
+def pytest_collection_finish():
+    """Torch, TileLang and the tests themselves stay to the end, so no collection need walk them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_collectstart(collector):
