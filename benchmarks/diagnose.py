@@ -179,4 +179,4 @@ if __name__ == "__main__":
                 traceback.print_exc()
     print(f"{met['faults']} of {len(faults())} faults are found and sized")
     print(f"{met['library']} of {len(library())} of the library's kernels are explained")
-    sys.exit(met["faults"] < LEAST_FAULTS or met["library"] < len(library()))
+    sys.exit(bool(met["faults"] < LEAST_FAULTS or met["library"] < len(library())))
