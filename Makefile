@@ -12,8 +12,8 @@ OP ?= matmul
 demo: .venv/.installed
 	$(BIN)/kernelkit sweep $(OP)
 
-# Imports and compiles spend much of their time on page faults. With these, glibc takes huge pages and keeps them.
-test quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=268435456:glibc.malloc.mmap_threshold=33554432
+# Imports and compiles spend much of their time on page faults. With this, glibc takes huge pages.
+test quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
 # A notebook's cells share a kernel, so a file stays on one worker.
 test: .venv/.installed
