@@ -43,6 +43,9 @@ def test_other_tables_are_refused(table, cause):
         (["f/half/M=2,N=2", "f/half/M=3,N=3"], "f · half", ["M=N=2", "M=N=3"]),
         (["f/half/M=1", "g/half/N=3"], "f, g · half", ["f", "g"]),
         (["f/half/M=1/0123abcd", "f/half/M=1/4567abcd"], "f · half · M=1", ["f (1)", "f (2)"]),
+        (["f/half/M=1,tf32=False,activation=identity,eps=1e-06,validate=True,equation="], "f · half · M=1", ["f"]),
+        (["f/half/causal=True,validate=False"], "f · half · causal=True, validate=False", ["f"]),
+        (["f/half/tf32=False", "f/half/tf32=True"], "f · half", ["tf32=False", "tf32=True"]),
         (["f/half/N=16777216", "f/half/N=33554432"], "f · half", ["N=16777216", "N=33554432"]),
     ],
 )

@@ -9,6 +9,8 @@ LONG_NAME = 32
 
 _SEPARATOR = re.compile(r"[/,](?![^\[(]*[\])])")
 _DIGEST = re.compile(r"(?:^|[#-])[0-9a-f]{8}$")
+_UNREMARKABLE = re.compile(r"(?!validate=)\w+=(False|None|identity|)|validate=True|eps=.*")
+"""An option that is off or empty, validation as every op has it by default, and an epsilon, which costs no time."""
 
 
 def _parts(case_id: str) -> dict[str, str]:
@@ -25,12 +27,12 @@ def _op(case_id: str) -> str:
 
 
 def case_title(case_ids: Iterable[str]) -> str:
-    """What the cases share, as in `softmax · float16 · M=4096`."""
+    """What the cases share, as in `softmax · float16 · M=4096`, without the options that say nothing."""
     ids = list(dict.fromkeys(case_ids))
     ops, parts = list(dict.fromkeys(map(_op, ids))), list(map(_parts, ids))
     shared = [text for name, text in parts[0].items() if all(other.get(name) == text for other in parts)]
     words = [text for text in shared if "=" not in text]
-    settings = [text for text in shared if "=" in text and len(ops) == 1]
+    settings = [text for text in shared if "=" in text and len(ops) == 1 and not _UNREMARKABLE.fullmatch(text)]
     return " · ".join(
         filter(None, [", ".join(ops) if len(ops) <= 3 else f"{len(ops)} ops", *words, ", ".join(settings)])
     )

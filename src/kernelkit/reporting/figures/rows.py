@@ -16,7 +16,7 @@ TITLES = {
     "energy_j": "Energy a call (J)", "power_w": "Power (W)", "dram_bytes": "DRAM bytes, counted",
     "l2_bytes": "L2 bytes, counted", "tensor_pipe": "Share of cycles with the tensor pipe active",
 }  # fmt: skip
-_USUAL = re.compile(r"(,| ·) \w+=False\b| · kernel mode| · cold cache| · CPU \(.*\)")
+_USUAL = re.compile(r" · kernel mode| · cold cache| · CPU \(.*\)")
 
 
 def _from_profile(table: pd.DataFrame) -> pd.DataFrame:
@@ -95,7 +95,7 @@ def remarks(rows: pd.DataFrame) -> str:
 def heading(rows: pd.DataFrame, brief: bool = False) -> str:
     """A figure's title unless it is given one: what the cases share, and where they were timed.
 
-    A `brief` one leaves out the usual: options that are off, kernel mode and a cold cache.
+    A `brief` one leaves out the usual: kernel mode, a cold cache and the CPU's model.
     """
     places = [setting(part) for part in settings(rows)]
     if len(places) > 1:  # The legend names them.
