@@ -45,7 +45,20 @@ def test_a_cell_has_its_winner_its_failure_or_a_dash(trial):
 
 def test_cases_that_would_share_a_cell_get_rows_of_their_own(trial):
     text = kk.latex(tabulate(trial(m, dims={"M": m, "N": 8}) for m in (1, 2)), "N")
-    assert [line.partition(" & \\")[0] for line in body(text)] == ["M=1 & 8", "M=2 & 8"]
+    assert [line.partition(" & \\")[0] for line in body(text)] == ["1 & 8", "2 & 8"]
+    assert "\nM & N & kernelkit" in text
+
+
+@pytest.mark.parametrize(("rows", "heading"), [("case", "dtype"), ("N", "dtype & N")])
+def test_a_column_of_dtypes_is_headed_so(trial, rows, heading):
+    table = tabulate(trial(dtype=dtype, case_id=f"matmul/{dtype}/N=4096") for dtype in ("float16", "float32"))
+    assert f"\n{heading} & kernelkit" in kk.latex(table, rows)
+
+
+def test_a_dim_that_an_op_lacks_is_a_dash(trial):
+    rows = [trial(op="a", dims={"N": 8}), *(trial(op="b", dims={"M": m, "N": 8}) for m in (16, 2))]
+    stubs = [line.partition(" & 8")[0] for line in body(kk.latex(tabulate(rows), "N"))]
+    assert stubs == [r"a & \textendash{}", "b & 2", "b & 16"]
 
 
 def test_text_is_escaped_into_ascii(trial):

@@ -13,12 +13,12 @@ from kernelkit.reporting.figures.rows import flop_unit, prepare, remarks
 from kernelkit.reporting.series import (
     LOWER_IS_BETTER,
     by_merit,
+    distinctions,
     last_runs,
     level_name,
     levels,
     require_measure,
     variables,
-    variants,
 )
 
 UNITS = {"time_us": "Time (µs)", "gbps": "GB/s", "sol": "Share of the roofline (%)", "speedup": "Speedup"}
@@ -94,9 +94,8 @@ def latex(
         raise InputError(f"no row has values for all of {', '.join([*names, columns])}")
     if "tag" not in (*names, columns) and trials["tag"].nunique() > 1:
         stubs.append(trials["tag"])
-    if (others := variants(trials, *stubs, across)).any():
-        stubs.insert(0, others.rename("case_id"))
-    stubs, across = [stub[trials.index] for stub in stubs], across[trials.index]
+    stubs = [*distinctions(trials, *stubs, across), *stubs]
+    stubs, across = [_headed(stub[trials.index], trials) for stub in stubs], across[trials.index]
 
     factor, unit = flop_unit(trials) if value == "tflops" else (100 if value == "sol" else 1, UNITS.get(value, value))
     # Rows and columns go by their rank, so that a frame's own order is the table's.
@@ -124,6 +123,13 @@ def latex(
     return _tabular(stubs, heads, f"{caption}, {note}" if note else caption, [body[line] for line in sorted(body)])
 
 
+def _headed(stub: pd.Series, trials: pd.DataFrame) -> pd.Series:
+    """A leading column under its heading, with no gaps. Cases that are named by their dtype or op are headed so."""
+    if stub.name in ("case", "case_id"):
+        return stub.rename(next((name for name in ("dtype", "op") if (stub == trials[name]).all()), "case"))
+    return stub.astype(object).where(stub.notna(), "–")
+
+
 def _digits(value: float, digits: int) -> str:
     if math.isnan(value):
         return "--"
@@ -138,7 +144,7 @@ def _tabular(stubs: list[pd.Series], heads: Sequence[object], caption: str, body
         return " & ".join(cells) + r" \\"
 
     numeric = [all(isinstance(level, int | float) for level in stub.tolist()) for stub in stubs]
-    titles = ["case" if stub.name == "case_id" else escape(str(stub.name)) for stub in stubs]
+    titles = [escape(str(stub.name)) for stub in stubs]
     lines = [
         rf"\begin{{tabular}}{{{''.join('r' if right else 'l' for right in numeric)}{'r' * len(heads)}}}",
         r"\toprule",

@@ -10,6 +10,8 @@ from kernelkit.reporting.table import COLUMNS, COMPARABLE, dates
 from kernelkit.reporting.tidy import unpack
 
 SETTING = ["device", "mode", "cache"]
+SELF_EVIDENT = (*SETTING, "op", "family", "dtype", "tag", "case", "case_id")
+"""The values of these say what they are."""
 LOWER_IS_BETTER = ("_us", "_ms", "_ns", "loss", "error_ratio", "_j", "_w", "_bytes", "registers", "spills")
 """The endings of such columns' names."""
 
@@ -73,32 +75,41 @@ def last_runs(rows: pd.DataFrame, *axes: pd.Series) -> tuple[pd.DataFrame, str]:
     return rows[last[rows.index]], f"the last of {max(runs.nunique().max(), repeats.max() + 1)} runs"
 
 
-def variants(rows: pd.DataFrame, *axes: pd.Series) -> pd.Series:
-    """Names what, beside the tag and `axes`, sets a row apart, so that no two cases or devices meet in one place."""
+def distinctions(rows: pd.DataFrame, *axes: pd.Series) -> list[pd.Series]:
+    """What, beside the tag and `axes`, sets a row apart, so that no two cases or devices meet in one place."""
     taken = {axis.name for axis in axes}
-    parts = {name: rows[name] for name in SETTING if name not in taken and rows[name].nunique() > 1}
-    if not taken & {"case", "case_id"}:
-        parts |= {name: rows[name] for name in ("op", "dtype") if name not in taken and rows[name].nunique() > 1}
-        sizes = sizes_of(rows).drop(columns=list(taken), errors="ignore")
-        spare = {name: (f"{name}=" + column.map(str)).where(column.notna(), "") for name, column in sizes.items()}
-        options = [name for name in fields(rows["options"]) if name in sizes and sizes[name].nunique() > 1]
-        parts |= {f"={name}": spare.pop(name) for name in options}
+    settings = [rows[name] for name in SETTING if name not in taken and rows[name].nunique() > 1]
+    if taken & {"case", "case_id"}:
+        return settings
+    parts = settings + [rows[name] for name in ("op", "dtype") if name not in taken and rows[name].nunique() > 1]
+    spare = dict(sizes_of(rows).drop(columns=list(taken), errors="ignore").items())
+    parts += [spare.pop(name) for name in fields(rows["options"]) if name in spare and spare[name].nunique() > 1]
 
-        def places(*more: pd.Series) -> int:
-            columns = [rows["tag"], *(axis[rows.index] for axis in axes), *parts.values(), *more]
-            return len(pd.concat(columns, axis=1, ignore_index=True).drop_duplicates())
+    def places(*more: pd.Series) -> int:
+        columns = [rows["tag"], *(axis[rows.index] for axis in axes), *parts, *more]
+        return len(pd.concat(columns, axis=1, ignore_index=True).drop_duplicates())
 
-        # The work and the bytes sum up all the dims.
-        while not taken & {"flop", "mem_bytes"} and places() < places(rows["case_id"]):
-            # Of equal choices, the one with the fewest values makes the fewest series.
-            name = max(spare, key=lambda name: (places(spare[name]), -spare[name].nunique()), default=None)
-            if name is None or places(spare[name]) == places():
-                parts = {name: part for name, part in parts.items() if name in SETTING}
-                parts["case"] = rows["case_id"].map(case_names(rows["case_id"]))
-            else:
-                parts[f"={name}"] = spare.pop(name)
-    labels = [", ".join(filter(None, row)) for row in zip(*parts.values(), strict=True)]
+    # The work and the bytes sum up all the dims.
+    while not taken & {"flop", "mem_bytes"} and places() < places(rows["case_id"]):
+        # Of equal choices, the one with the fewest values makes the fewest series.
+        name = max(spare, key=lambda name: (places(spare[name]), -spare[name].nunique(dropna=False)), default=None)
+        if name is None or places(spare[name]) == places():
+            return [*settings, rows["case_id"].map(case_names(rows["case_id"])).rename("case")]
+        parts.append(spare.pop(name))
+    return parts
+
+
+def variants(rows: pd.DataFrame, *axes: pd.Series) -> pd.Series:
+    """Each row's `distinctions` as one name, such as `float16, B=8`."""
+    parts = map(spelled, distinctions(rows, *axes))
+    labels = [", ".join(filter(None, row)) for row in zip(*parts, strict=True)]
     return pd.Series(labels or "", rows.index, dtype=object)
+
+
+def spelled(values: pd.Series) -> list[str]:
+    """As in `B=8`, or `float16` where a value needs no name. A missing one is empty."""
+    prefix = "" if values.name in SELF_EVIDENT else f"{values.name}="
+    return ["" if pd.isna(value) else prefix + level_name(value) for value in values]
 
 
 def levels(values: pd.Series) -> Sequence[object]:
