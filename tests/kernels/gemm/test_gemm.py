@@ -106,7 +106,22 @@ def test_float32_on_hopper_is_exact(index, transpose_a, transpose_b, hopper):
 @pytest.mark.parametrize(("M", "N"), [(256, 256), (37, 70)])
 def test_a_deep_float32_product_splits_its_k(M, N):
     assert sm90.applies("float32", N, 9001) and not sm90.applies("float32", N, 901)
-    assert sm90.default(M, N, 9001, H100, dtype="float32")["splits"] == 8
+    assert sm90.default(M, N, 9001, H100, dtype="float32")["splits"] == 16
+
+
+def test_a_batch_of_short_float32_products_gets_short_tiles():
+    assert sm90.applies("float32", 768, 768, B=528) and not sm90.applies("float32", 768, 768, tf32=True, B=528)
+    assert sm90.default(40, 768, 768, H100, B=528, dtype="float32")["block_m"] == 64
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), [(False, False), (False, True), (True, False)])
+def test_a_float32_batch_on_hopper_is_exact(transpose_a, transpose_b, hopper):
+    a, b = (integers(*shape, device=hopper, dtype=torch.float32) for shape in ((3, 201, 519), (3, 519, 523)))
+    a = a * 4096 + 1
+    a, b = (x.mT.contiguous().mT if transposed else x for x, transposed in ((a, transpose_a), (b, transpose_b)))
+    for schedule in ({}, portable.default(201, 523, "float32", H100)):
+        assert torch.equal(kk.op("batched_matmul")(a, b, schedule=schedule), product(a, b))
 
 
 @pytest.mark.gpu

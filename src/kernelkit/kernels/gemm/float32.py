@@ -13,7 +13,7 @@ from kernelkit.kernels.common import pipeline
 from kernelkit.kernels.common.pipeline import swap_if
 from kernelkit.kernels.common.tiles import register_layout, window
 from kernelkit.kernels.gemm.config import Config
-from kernelkit.kernels.gemm.cost import MAX_SPLITS, Pair, waves
+from kernelkit.kernels.gemm.cost import Pair, waves
 from kernelkit.kernels.gemm.mainloop import MainLoop
 from kernelkit.kernels.gemm.scheduler import Work
 from kernelkit.kernels.kernel import Schedule
@@ -28,8 +28,6 @@ UNROLLED_FMAS = 1024
 BLOCK_K, STAGES = 32, 4
 SPEED = {(64, 64): 0.7, (64, 128): 0.85, (128, 64): 0.93, (128, 128): 0.97, (256, 128): 1.0}
 """By tile, of a step. A thread with more sums loads less for each product."""
-LEAST_PART = 4
-"""In steps. Adding up a part takes about one."""
 
 
 def is_exact(dtype: str, tf32: bool) -> bool:
@@ -97,17 +95,21 @@ def _schedule(tile: Pair, splits: int, target: Target) -> Schedule:
 
 
 def space(K: int, target: Target) -> list[Schedule]:
-    """The largest tile has no registers left to add up parts."""
-    splits = max(1, min(MAX_SPLITS, K // BLOCK_K // LEAST_PART))
+    """Adding up a part takes about a step, so the best count of parts is near the root of the steps.
+
+    It is a power of two, so that few programs serve all K. The largest tile has no registers left to add up parts.
+    """
+    splits = 2 ** int(math.log2(max(1, K // BLOCK_K)) / 2)
     return [_schedule(tile, 1 if tile[0] > 128 else splits, target) for tile in SPEED]
 
 
-def default(M: int, N: int, K: int, target: Target) -> Schedule:
+def default(M: int, N: int, K: int, target: Target, B: int = 1) -> Schedule:
     steps = ceil_div(K, BLOCK_K)
 
     def time(schedule: Schedule) -> float:
         block_m, block_n = schedule["block_m"], schedule["block_n"]
-        full_waves, tail, parts = waves(ceil_div(M, block_m) * ceil_div(N, block_n), target.sms, schedule["splits"])
+        tiles = B * ceil_div(M, block_m) * ceil_div(N, block_n)
+        full_waves, tail, parts = waves(tiles, target.sms, schedule["splits"])
         tail_steps = steps / parts + parts - 1 if tail else 0
         return (full_waves * steps + tail_steps) * block_m * block_n / SPEED[block_m, block_n]
 

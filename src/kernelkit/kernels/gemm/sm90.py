@@ -170,7 +170,7 @@ def _arranger(dtype: str, shape: tuple[Size, Size], flip: bool) -> Callable[[tor
 
 
 def applies(dtype: str, N: int, K: int, tf32: bool = False, B: int | None = None) -> bool:
-    return dtype != "float32" or (B is None and (tf32 or float32.is_large(N, K)))
+    return dtype != "float32" or (B is None if tf32 else float32.is_large(N, K))
 
 
 def space(
@@ -187,7 +187,7 @@ def default(
     transpose_b: bool = False, step_hook: object = None, tf32: bool = False,
 ) -> Schedule:  # fmt: skip
     if float32.is_exact(dtype, tf32):
-        return float32.default(B * M, N, K, target)
+        return float32.default(M, N, K, target, B)
     return heuristics.default(M, N, K, target, B, transpose_a, dtype, transpose_b, step_hook)
 
 
