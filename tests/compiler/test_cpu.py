@@ -76,6 +76,18 @@ def test_an_fp8_kernel_passes_the_check():
     )
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_functions_that_the_c_target_has_no_rule_for(dtype):
+    @T.prim_func
+    def functions(x: T.Tensor((2,), dtype), y: T.Tensor((3, 2), dtype)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(2):
+                y[0, i], y[1, i], y[2, i] = T.abs(x[i]), T.exp10(x[i]), T.fmod(x[i], x[1])
+
+    x = torch.tensor([-1.7, 0.75], dtype=getattr(torch, dtype))
+    torch.testing.assert_close(kk.compile(functions)(x), torch.stack([x.abs(), 10**x, x.fmod(x[1])]))
+
+
 def test_print_in_a_tile_program(capfd):
     @T.prim_func
     def main(x: T.Tensor((4,), "bfloat16"), y: T.Tensor((4,), "float8_e4m3fn")):

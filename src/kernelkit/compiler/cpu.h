@@ -1,8 +1,12 @@
 // Stands in for TileLang's CPU header. It adds bfloat16, FP8 and T.print, and compiles in a fraction of the time.
+// The macro gives C's own headers. libstdc++'s would bring in <cmath>, which takes half of a small program's time.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#undef _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 
 template <class To, class From> static inline To bits_as(From from) {
   To to;

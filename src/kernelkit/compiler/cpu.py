@@ -25,10 +25,14 @@ from kernelkit.core.targets import Target
 HEADER = Path(__file__).with_name("cpu.h")
 _C_NAMES = {"float16": "half", "float64": "double"}
 _SCALARS: dict[str, Any] = {"float32": ctypes.c_float, "float64": ctypes.c_double, "bool": ctypes.c_bool}
-_LIBM = ("fabs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh", "tan", "log1p")
+_LIBM = ("fabs", "fmod", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh", "tan", "log1p", "exp10")
 """The C target has no rule for these."""
 _GPU_ONLY = re.compile(r"float[468]_\w+|u?int[24]|custom.*")
 _BLOCK_ONLY = ("tirx.tvm_storage_sync", "tl.no_set_max_nreg", "tl.annotate_producer_reg", "tl.annotate_consumer_reg")
+_VECTOR_PASSES = ("tl.DecoupleTypeCast", "tl.LegalizeVectorizedLoop")
+"""They would warn about each loop that they cannot help."""
+_TIDYING_PASSES = ("tirx.Simplify", "tirx.RemoveNoOp", "s_tir.HoistIfThenElse", "s_tir.RenormalizeSplitPattern")
+"""They take a quarter of the lowering's time, for work that the C++ compiler does again."""
 
 
 def toolchain() -> str:
@@ -94,8 +98,10 @@ def _replace(node: Any) -> Any:
     if name == "tl.fast_rcp":
         return 1 / call.args[0]
     exact = name.replace("tl.__", "tirx.")  # The GPU's approximations, such as T.__exp.
-    if (function := exact.removeprefix("tirx.")) in _LIBM and call.dtype in ("float16", "float32"):
-        return tirx.call_pure_extern("float32", f"{function}f", call.args[0].astype("float32")).astype(call.dtype)
+    if (function := exact.removeprefix("tirx.")) in _LIBM and call.dtype in ("float16", "float32", "float64"):
+        wide, suffix = ("float64", "") if call.dtype == "float64" else ("float32", "f")
+        arguments = (arg.astype(wide) for arg in call.args)
+        return tirx.call_pure_extern(wide, function + suffix, *arguments).astype(call.dtype)
     halves = bool(call.args) and all(str(getattr(arg, "dtype", "")) == "float16" for arg in call.args)
     if exact.startswith("tirx.") and (exact != name or (halves and call.dtype == "float16")):
         return tirx.call_intrin("float32", exact, *(arg.astype("float32") for arg in call.args)).astype(call.dtype)
@@ -103,18 +109,16 @@ def _replace(node: Any) -> Any:
 
 
 @tvm.ir.instrument.pass_instrument
-class _Scalar:
-    """Skips the passes that only prepare vector code; they would warn about each loop that they cannot help."""
-
+class _NeededPasses:
     def should_run(self, module: Any, info: Any) -> bool:
-        return info.name not in ("tl.DecoupleTypeCast", "tl.LegalizeVectorizedLoop")
+        return info.name not in _VECTOR_PASSES + _TIDYING_PASSES
 
 
 def _lower(func: tirx.PrimFunc, configs: dict[str, Any], has_fp8: bool) -> tuple[tvm.IRModule, str]:
     """The launched functions, and their C source."""
     c = tvm.target.Target("c")
     scalar = configs | {"tirx.disable_vectorize": True}
-    with tvm.transform.PassContext(opt_level=3, config=scalar, instruments=[_Scalar()]), c:
+    with tvm.transform.PassContext(opt_level=3, config=scalar, instruments=[_NeededPasses()]), c:
         context = create_backend_context(c, c, "auto")
         module = lower_to_host_device_ir(func, context)[1]
         module = cpu_fp8.as_bytes(module) if has_fp8 else module
