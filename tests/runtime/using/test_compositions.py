@@ -123,3 +123,13 @@ def test_strict_still_holds_after_a_layer_that_is_opened():
         with pytest.raises(ValueError, match="linear would stay"):
             layer(x, x, x)
         x.sort()
+
+
+@pytest.mark.parametrize("part", [slice(4, 7), slice(4, 2500), slice(1, 2500), slice(4, 2500, 2)], ids=str)
+def test_a_call_in_place_writes_its_own_elements_and_no_others(part, device):
+    x = torch.randn(2600, device=device)
+    expected = x.clone()
+    expected[part].relu_()
+    with kk.use(strict=True):
+        x[part].relu_()
+    assert torch.equal(x, expected)

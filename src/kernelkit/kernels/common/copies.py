@@ -7,7 +7,7 @@ import tilelang.language as T
 import torch
 from tvm.tirx import PrimExpr, PrimFunc
 
-from kernelkit.compiler.program import compile
+from kernelkit.compiler.program import compile, compile_once
 from kernelkit.kernels.kernel import UNCHECKED
 
 ALIGNMENT = 16
@@ -70,9 +70,32 @@ def packed(x: torch.Tensor, width: int | None = None) -> torch.Tensor:
     return dense
 
 
+def dense_copy(dtype: str, tile: int, threads: int = 128) -> PrimFunc:
+    count = T.dynamic("count", "int64")
+
+    @T.prim_func
+    def copy(source: T.Tensor((count,), dtype), y: T.Tensor((count,), dtype)) -> None:
+        T.annotate_pass_configs(UNCHECKED)
+        with T.Kernel(T.cast(T.ceildiv(count, tile), "int32"), threads=threads) as block:
+            start = T.cast(block, "int64") * tile
+            if start + tile <= count:  # With no bounds to check, it moves whole vectors.
+                for i in T.Parallel(tile):
+                    y[start + i] = source[start + i]
+            else:
+                for i in T.Parallel(tile):
+                    if start + i < count:
+                        y[start + i] = source[start + i]
+
+    return copy
+
+
 def unpack(dense: torch.Tensor, x: torch.Tensor) -> None:
     """Writes a dense tensor into the view `x`, which has its shape."""
-    _copy(x, dense, back=True)
+    if x.numel() and is_dense(x) and is_dense(dense):
+        source, y = (tensor.view(-1).view(torch.int8) for tensor in (dense, x))
+        compile_once(dense_copy, "int8", 2 * 128 * ALIGNMENT)(source, y)
+    else:
+        _copy(x, dense, back=True)
 
 
 def is_dense(x: torch.Tensor) -> bool:
