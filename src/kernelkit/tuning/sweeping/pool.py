@@ -1,15 +1,11 @@
 """A device with the workers that serve it: many compile, and one at a time is checked and timed."""
 
 import contextlib
-import ctypes
-import os
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -20,7 +16,7 @@ from kernelkit.core.targets import Target, target_of
 from kernelkit.measure.baselines import COMPILE_MODES
 from kernelkit.measure.comparison import Row, failure
 from kernelkit.measure.provenance import device_columns
-from kernelkit.tuning.workers import Worker, WorkerLost, uncollected
+from kernelkit.tuning.workers import Worker, WorkerLost
 from kernelkit.tuning.workers.pickling import dumps, loads
 
 COMPILE_S = 600
@@ -52,28 +48,9 @@ def _trace_key(job: bytes, contender: Any) -> tuple[bytes, str]:
     return job, canonical(getattr(contender, "schedule", contender)) + getattr(contender, "tag", "")
 
 
-def _create_context(index: int) -> None:
-    """The one that torch will use. Unlike torch, ctypes releases the GIL meanwhile. torch will name any fault."""
-    with contextlib.suppress(OSError):
-        driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-        if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-
-
-def _start_early_runner(device: torch.device) -> None:
-    """Starts CUDA while it imports what the fork server had not yet."""
-    os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")  # As torch does, for drivers before CUDA 12.2.
-    (starting := threading.Thread(target=_create_context, args=(device.index or 0,))).start()
-    with uncollected():
-        import_module("torch._dynamo")
-    starting.join()
-
-
 def _host(role: str, job: bytes, device: torch.device) -> Any:
     from kernelkit.tuning.sweeping import tasks
 
-    if role == "runner" and device.type == "cuda" and "torch._dynamo" not in sys.modules:
-        _start_early_runner(device)
     return tasks.Runner(loads(job), device) if role == "runner" else tasks.Compiler(loads(job))
 
 
@@ -99,8 +76,7 @@ class DevicePool:
         with self._books:
             if self._closed:
                 raise WorkerLost("crashed", "the sweep was stopped")
-            early = role == "compiler" or self.device.type == "cuda"
-            worker = self._idle[role].pop() if self._idle[role] else Worker(early)
+            worker = self._idle[role].pop() if self._idle[role] else Worker(early=role == "compiler")
             held = self._hosting.setdefault(worker, None)
         try:
             if held != job:

@@ -6,7 +6,6 @@ forkserver, it never runs the user's main script again, and it ends them all whe
 
 import atexit
 import contextlib
-import gc
 import os
 import pickle
 import signal
@@ -15,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -40,17 +38,6 @@ class WorkerLost(RuntimeError):
 
 def cores() -> int:
     return min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
-
-
-@contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """For the imports of a worker or the fork server. Garbage collections would take a sixth of their time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # Or each worker's collections would walk, and so copy, all that was imported.
-        gc.enable()
 
 
 def start_fork_server() -> tuple[subprocess.Popen[bytes], socket.socket, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import os
 import pickle
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 from unittest import mock
 
 from kernelkit.core.errors import summary
-from kernelkit.tuning.workers import EARLY, uncollected
+from kernelkit.tuning.workers import EARLY
 
 _PR_SET_PDEATHSIG = 1
 _PRELOADED = ("kernelkit.tuning.sweeping.tasks", "kernelkit.tuning.workers.pickling")
@@ -94,13 +95,15 @@ def _preload(modules: Iterable[str], parent: int, gpus: int, workers: Iterable[i
             if os.getppid() != parent:
                 _end(workers)
 
+    gc.disable()  # Collections would take a sixth of the imports' time.
     (watcher := threading.Thread(target=watch, daemon=True)).start()
     # Importing TileLang asks whether there is a GPU. Where NVML cannot tell, as on a MIG slice, torch would start the
     # CUDA driver, which no forked child can then use. So it gets the parent's answer.
-    counted = mock.patch("torch._C._cuda_getDeviceCount", lambda: gpus) if gpus else contextlib.nullcontext()
-    with counted, uncollected():
+    with mock.patch("torch._C._cuda_getDeviceCount", lambda: gpus) if gpus else contextlib.nullcontext():
         for module in modules:
             import_module(module)
+    gc.freeze()  # Or each worker's collections would walk, and so copy, all that was imported.
+    gc.enable()
     done.set()
     watcher.join()
 
