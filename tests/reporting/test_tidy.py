@@ -3,7 +3,7 @@ import pytest
 
 import kernelkit as kk
 from kernelkit.core.errors import InputError
-from kernelkit.reporting.names import case_names, case_title
+from kernelkit.reporting.names import case_names, case_title, shortened
 from kernelkit.reporting.table import tabulate
 
 
@@ -58,3 +58,8 @@ def test_a_path_and_a_column_of_dicts_are_refused_with_the_cure(trial):
         kk.tidy("results.csv")
     with pytest.raises(InputError, match="dims must hold JSON objects, as text"):
         kk.tidy(tabulate([trial()]).assign(dims=[{"N": 1}]))
+
+
+def test_long_names_are_shortened_only_while_they_stay_distinct():
+    alike = [f"{'a' * 30}{middle}{'b' * 30}" for middle in "xy"]
+    assert shortened([*alike, "c" * 60, "__d__"]) == [*alike, f"{'c' * 22}…{'c' * 21}", "__d__"]

@@ -1,11 +1,13 @@
 """Short names for cases and values: what sets them apart, and no digest."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 LONG_NAME = 32
 """A longer name keeps only the parts that are needed to tell it from the others."""
+LONG_WORD = 44
+"""In letters. Two columns of such names fit across the overview."""
 
 _SEPARATOR = re.compile(r"[/,](?![^\[(]*[\])])")
 _DIGEST = re.compile(r"(?:^|[#-])[0-9a-f]{8}$")
@@ -78,6 +80,21 @@ def _differences(cases: list[dict[str, str]]) -> list[str]:
 def value_names(values: Iterable[str]) -> dict[str, str]:
     """A knob's value that is a function is stored as `name#digest`."""
     return numbered({value: re.sub(r"#[0-9a-f]{8}\b", "", value) for value in values})
+
+
+def shortened(names: Sequence[str]) -> list[str]:
+    """Very long words lose their middle, at underscores if they have any, unless that would make two names alike."""
+
+    def cut(match: re.Match[str]) -> str:
+        word = re.sub("_+", "_", match[0]).rstrip("_")
+        if len(word) <= LONG_WORD:
+            return word
+        head, tail = word[: LONG_WORD // 2], word[1 - LONG_WORD // 2 :]
+        return f"{head.rsplit('_', 1)[0]}…{tail.split('_', 1)[-1]}"
+
+    short = {name: re.sub(rf"\S{{{LONG_WORD + 1},}}", cut, name) for name in names}
+    uses = Counter(short.values())
+    return [short[name] if uses[short[name]] == 1 else name for name in names]
 
 
 def numbered(names: Mapping[str, str]) -> dict[str, str]:

@@ -27,6 +27,10 @@ from kernelkit.reporting.series import fields
 from kernelkit.reporting.table import ranked
 
 MOST_KNOBS, MOST_VALUES = 6, 6
+MOST_SHARE = 2
+"""A larger share of the roofline is drawn at the edge."""
+TICK_ROOM = 30
+"""In points, for a share's tick label."""
 
 
 def schedules(rows: pd.DataFrame) -> pd.DataFrame:
@@ -124,9 +128,12 @@ def share_rows(rows: pd.DataFrame) -> pd.DataFrame:
 
 def draw_shares(panel: Panel, rows: pd.DataFrame, lines: range, looks: Looks) -> None:
     ax = panel.ax
-    ax.set(xlim=(0, max(1.05, min(rows["sol"].max() * 1.03, 2))), ylim=(lines.stop - 0.4, lines.start - 0.6))
+    ax.set(xlim=(0, max(1.05, min(rows["sol"].max() * 1.03, MOST_SHARE))), ylim=(lines.stop - 0.4, lines.start - 0.6))
     dress(ax, "Share of the roofline", "")
-    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    # By the longest of all names, so that the columns of a list get the same ticks.
+    room = panel.size[0] - max(width(plain(name)) for name in set(rows["name"])) - 2 * TICK_ROOM
+    ax.xaxis.set_major_locator(MaxNLocator(max(2, int(room / TICK_ROOM) + 1), steps=[1, 2.5, 5, 10]))
+    ax.xaxis.set_major_formatter(lambda share, _: f"{'≥' if share >= MOST_SHARE else ''}{share:.0%}")
     ax.axvline(1, **LINES["measured"])
     rows = rows[rows["line"].between(lines.start, lines.stop - 1)]
     named = rows.drop_duplicates("line")
@@ -148,4 +155,6 @@ def draw_shares(panel: Panel, rows: pd.DataFrame, lines: range, looks: Looks) ->
             "zorder": 3 if role == "baseline" else 4,
             "clip_on": False,
         }
-        dots(ax, part["sol"].clip(upper=2), part["line"], mfc="white" if estimated else style["color"], **style)
+        dots(
+            ax, part["sol"].clip(upper=MOST_SHARE), part["line"], mfc="white" if estimated else style["color"], **style
+        )

@@ -162,8 +162,9 @@ def _label_slope(labels: Labels, ceiling: Ceiling, slope: float, left: float, to
     normal, middle = np.array([-along[1], along[0]]), np.sqrt(left * top / slope)
 
     def fits(text: str) -> bool:
-        corner = (start + end) / 2 + along * width(text) / 2 + normal * (13 + 9 * text.count("\n"))
-        return width(text) < 0.8 * length and corner[1] < labels.taken.shape[1]
+        top_middle, reach = (start + end) / 2 + normal * (13 + 9 * text.count("\n")), along * width(text) / 2
+        inside = (top_middle - reach)[0] > 0 and (top_middle + reach)[1] < labels.taken.shape[1]
+        return bool(inside and width(text) < 0.8 * length)
 
     text = next(filter(fits, texts), f"{number(ceiling.level)} GB/s")
     reach = along * width(text) / 2
@@ -224,7 +225,7 @@ def _points(ax: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series, looks: Loo
             entries[label] = Line2D([], [], linestyle="none", **style)
         for estimated, part in group.groupby("estimated"):
             hollow = {"markerfacecolor": "white", "mec": style["color"]} if estimated else {}
-            dots(ax, x[part.index], y[part.index], **style | hollow)
+            dots(ax, x[part.index], y[part.index], clip_on=False, **style | hollow)
         if "share" in rows:
             areas = LARGEST_AREA * rows.loc[group.index, "share"]
             ax.scatter(x[group.index], y[group.index], areas, style["color"], alpha=0.3, linewidths=0, zorder=3)
@@ -256,7 +257,7 @@ def _name_points(labels: Labels, rows: pd.DataFrame, x: pd.Series, y: pd.Series)
     if rows["case_id"].nunique() == 1:
         ours = ours.sort_values("time_us")
         for at, row in ours.head(1).iterrows():
-            speed = f"{plain(row['tag']) if len(ours) > 1 else 'best'}: {_speed(ours.head(1))}"
+            speed = f"{plain(row['tag']) if len(ours) > 1 or rows['best'].all() else 'best'}: {_speed(ours.head(1))}"
             share = f"\n{row['sol']:.1%} of {plain(row['ceiling'])} roof" if row["sol"] > 0 else ""
             for text in (speed + share, speed):
                 if labels.place(text, [(x[at], y[at])], gap=8) or labels.name(text, [(x[at], y[at])], crowded=True):

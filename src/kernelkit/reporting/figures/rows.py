@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from kernelkit.reporting.figures.canvas import plain, prefixed
-from kernelkit.reporting.names import case_names, case_title
+from kernelkit.reporting.names import case_names, case_title, shortened
 from kernelkit.reporting.series import SETTING
 from kernelkit.reporting.table import COLUMNS, COMPARABLE, conform, ranked, require_results, tabulate
 
@@ -106,9 +106,9 @@ def heading(rows: pd.DataFrame, brief: bool = False) -> str:
 
 def short_names(rows: pd.DataFrame) -> pd.Series:
     """Each row's case by what sets it apart; among many cases of several ops, its op."""
-    if rows["case_id"].nunique() > FEW_CASES and rows["op"].nunique() > 1:
-        return rows["op"]
-    return rows["case_id"].map(case_names(rows["case_id"]))
+    by_op = rows["case_id"].nunique() > FEW_CASES and rows["op"].nunique() > 1
+    names = rows["op"] if by_op else rows["case_id"].map(case_names(rows["case_id"]))
+    return pd.Series(shortened(list(names)), rows.index, dtype=object)
 
 
 def measure(rows: pd.DataFrame, column: str) -> tuple[float, str]:
