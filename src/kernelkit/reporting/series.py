@@ -1,5 +1,6 @@
 """Which trials a figure or a table for a paper shows, and what sets its series apart."""
 
+import re
 from collections.abc import Sequence
 
 import pandas as pd
@@ -125,6 +126,11 @@ def _natural(value: object) -> tuple[int, float, str]:
         return (0, float(str(value)), "")
     except ValueError:
         return (1, 0, str(value))
+
+
+def by_numbers(name: str) -> list[int | str]:
+    """A key that sorts `B=2` before `B=16`."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def level_name(value: object) -> str:

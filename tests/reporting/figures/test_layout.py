@@ -192,3 +192,30 @@ def test_the_change_figure_shows_each_change_and_what_failed(results):
 def test_bad_options_are_named(results, draw, options):
     with pytest.raises(InputError, match=next(iter(options))):
         draw(results(1), **options)
+
+
+@pytest.mark.parametrize("kind", ["line", "bar"])
+def test_seven_variants_are_clear_in_one_column(trial, kind):
+    cases = [{"B": 2**b, "N": 256 << n} for b in range(7) for n in range(6 if kind == "line" else 2)]
+    figure = kk.plot(tabulate(trial(dims=dims) for dims in cases), "N", kind=kind, size=3.3)
+    assert_clear(figure)
+    low, high = figure.axes[-1].get_xlim()
+    assert sum(low <= tick <= high for tick in figure.axes[-1].get_xticks()) > 1
+
+
+def test_a_long_legend_is_not_clipped_at_another_resolution(trial):
+    figure = kk.plot(
+        tabulate(trial(tag=f"a_kernel_with_a_long_name_{n}") for n in range(12)), "N", kind="line", size=3.3
+    )
+    for dpi in (72, 120):
+        figure.set_dpi(dpi)
+        assert min(box.y0 for box in shown(figure).values()) >= 0
+
+
+def test_a_hundred_long_names_are_listed_in_columns(trial):
+    name = "conv_transposed_2D_asymmetric_input_asymmetric_kernel_strided__grouped____padded____dilated__"
+    figure = kk.roofline(tabulate(trial(40 + 3 * n, op=f"{n}_{name}") for n in range(100)))
+    assert_clear(figure)
+    listed = [len(ax.get_yticks()) for ax in figure.axes[1:]]
+    assert sum(listed) == 100 and max(listed) <= 50
+    assert "≥200%" in [text.get_text() for text in shown(figure)]

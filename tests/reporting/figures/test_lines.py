@@ -79,3 +79,33 @@ def test_many_series_get_a_legend_of_tags_and_variants(trial):
     for line in ax.lines:
         tag, variant = line.get_label().split(", ")
         assert (line.get_color(), line.get_linestyle()) == (key[tag].get_color(), key[variant].get_linestyle())
+
+
+def test_many_variants_get_a_panel_each_on_one_scale(trial):
+    cases = [{"B": 2**b, "N": n} for b in range(7) for n in (1, 2)]
+    table = tabulate(trial(100 * dims["B"], tag, dims=dims) for dims in cases for tag in ("mine", "torch"))
+    figure = plot(table, "N", size=3.3)
+    assert [ax.get_title() for ax in figure.axes] == [f"B={2**b}" for b in range(7)]
+    assert len({ax.get_ylim() for ax in figure.axes}) == 1
+    assert [text.get_text() for text in figure.legends[0].texts] == ["mine", "torch", "measured roof"]
+    assert len(plot(table, "N", size=(3.3, 2.5)).axes) == 1
+
+
+def test_variants_too_many_to_match_are_not_named(trial):
+    legend = (
+        plot(tabulate(trial(op=f"op{n}", dims={"N": n}) for n in range(1, 31)), "N", "time_us").axes[0].get_legend()
+    )
+    assert [text.get_text() for text in legend.texts] == ["kernelkit"]
+    assert legend.get_title().get_text() == "30 cases, not named"
+
+
+def test_markers_that_would_pile_up_become_named_bars(trial):
+    def names(figure):
+        return [tick.get_text() for tick in figure.axes[0].get_xticklabels()]
+
+    tags = tabulate(trial(tag=tag) for tag in "abcdefg")
+    assert names(plot(tags, "N")) == list("abcdefg")
+    assert plot(tags, "N").axes[0].get_legend() is None
+    assert names(plot(tags, "N", kind="line")) == ["4096"]
+    shapes = tabulate(trial(dims={"M": m, "N": 8}) for m in (64, 32, 16, 8, 4, 2, 1))
+    assert names(plot(shapes, "N")) == [f"N=8, M={2**m}" for m in range(7)]

@@ -16,11 +16,14 @@ from kernelkit.reporting.figures.canvas import GREY, INK, TINY, dress, name_tick
 from kernelkit.reporting.figures.layout import Panel, Size, open_panel, parse_size
 from kernelkit.reporting.figures.rows import TITLES, heading, interval, measure
 from kernelkit.reporting.figures.styles import hatch, styles
-from kernelkit.reporting.series import SETTING, by_merit, level_name, levels, variants
+from kernelkit.reporting.names import shortened
+from kernelkit.reporting.series import SETTING, by_merit, by_numbers, level_name, levels, spelled, variants
 
 GROUPS = ("op", "family", "dtype", "tag", *SETTING)
 """By these, a bar may stand for several cases."""
 DOT: dict[str, Any] = {"ls": "none", "marker": "o", "ms": 2.6, "mfc": "white", "mew": 0.6}
+FEW_VARIANTS = 4
+"""More than these cannot be told apart by shades or dashes."""
 LOG_SPREAD = 30
 """Times or speedups that differ by more than this factor get a logarithmic axis."""
 
@@ -33,7 +36,12 @@ def draw_bars(
     if y == "speedup" and not baselines.all() and rows.loc[baselines, "tag"].nunique() == 1 and x.name != "tag":
         rows = rows[~baselines]  # It is the line at 1.
     cases = _cases(rows, x, y, factor)
-    groups = levels(x[cases.index])
+    if cases["variant"].nunique() > FEW_VARIANTS:  # They are named on the axis.
+        x = (spelled(x[cases.index]) + (", " + cases["variant"]).str.removesuffix(", ")).rename("case")
+        x, cases = x.loc[sorted(x.index, key=lambda at: by_numbers(x[at]))], cases.assign(variant="")
+    elif cases["case"].nunique() == cases["x"].nunique() == 1 and cases["tag"].nunique() > FEW_VARIANTS:
+        x = cases["tag"]  # So are the tags of a lone group.
+    groups = levels(x[x.index.isin(cases.index)])
     cases["group"] = x.map({level: at for at, level in enumerate(groups)})
     names = [plain(level_name(level)) for level in groups]
     series = sorted(cases.groupby(["tag", "variant"], sort=False), key=lambda item: list(looks).index(item[0][0]))
@@ -55,7 +63,8 @@ def draw_bars(
         style: dict[str, Any] = {"edgecolor": "white", "lw": 0}
         style |= {"facecolor": (looks[tag]["color"], shade), "hatch": hatch(looks[tag])}
         name = ", ".join(filter(None, [tag, variant]))
-        entries[name] = Patch(**style)
+        if variant or x.name != "tag":
+            entries[name] = Patch(**style)
         offset = 0.8 * ((at % slots + 0.5) / slots - 0.5)
         ends += _bars(ax, own.assign(place=own["group"] + offset), upright, 0.8 / slots, style | {"label": name}, y)
     if y in ("speedup", "sol"):
@@ -141,7 +150,7 @@ def name_groups(panel: Panel, names: Sequence[str], upright: bool, slots: int = 
 
 def listed(panel: Panel, names: Sequence[str]) -> tuple[list[str], float]:
     """The names as they stand beside the y axis, and the height that each needs, in points."""
-    texts = [wrap(name, 0.54 * panel.size[0], panel.text_size) for name in names]
+    texts = [wrap(name, 0.54 * panel.size[0], panel.text_size) for name in shortened(names)]
     return texts, panel.text_size * (1.2 * max(text.count("\n") for text in texts) + 1.15)
 
 

@@ -148,7 +148,11 @@ class _LogTicks(LogLocator):
         if high > 6 * low or 8 * math.log10(high / low) > room:
             steps = (1,) if high > 15 * low and 3 * math.log10(high / low) > 0.9 * room else (1, 2, 5)
         self.set_params(subs=steps, numticks=max(3, int(room)) if len(steps) == 1 else 12)
-        return self.tick_values(low, high)
+        ticks = np.asarray(self.tick_values(low, high))
+        if len(steps) == 1 and np.count_nonzero((low <= ticks) & (ticks <= high)) < 2:  # One tick gives no scale.
+            ticks = np.outer(10.0 ** np.arange(math.floor(math.log10(low)), math.log10(high)), (1, 2, 5)).ravel()
+            ticks = ticks[(low <= ticks) & (ticks <= high)][[0, -1]]
+        return ticks
 
 
 class _NameTicks(Locator):

@@ -21,7 +21,6 @@ from kernelkit.core.errors import InputError
 from kernelkit.reporting.figures.canvas import (
     GREY,
     INK,
-    NORMAL,
     SMALL,
     NotebookFigure,
     dress,
@@ -32,7 +31,16 @@ from kernelkit.reporting.figures.canvas import (
     width,
     wrap,
 )
-from kernelkit.reporting.figures.layout import NARROW, Panel, Size, open_panel, panel_grid, parse_size, require_options
+from kernelkit.reporting.figures.layout import (
+    NARROW,
+    Panel,
+    Size,
+    open_panel,
+    panel_grid,
+    parse_size,
+    require_options,
+    suptitle,
+)
 from kernelkit.reporting.figures.rows import heading, measure, prepare
 from kernelkit.reporting.series import (
     LOWER_IS_BETTER,
@@ -141,11 +149,9 @@ def _scales(maps: list[pd.DataFrame], x: Axis, y: Axis, value: str, factor: floa
 def _panels(count: int, lines: int, title: str, size: Size) -> list[Panel]:
     across, down = parse_size(size)
     columns = min(count, 1 if across < NARROW else int(across / 3.2))
-    title = wrap("\n".join(map(plain, title.split("\n"))), across * 72 - 6, NORMAL)
-    head = 0.17 * len(title.splitlines()) + 0.05
-    down = down or head + math.ceil(count / columns) * (1.35 + min(0.3 * lines, 2))
-    figure = NotebookFigure(across, down)
-    figure.suptitle(title, y=1 - 0.05 / down, size=NORMAL, color=INK)
+    figure = NotebookFigure(across, 1)
+    head = suptitle(figure, title)
+    figure.set_figheight(down or head + math.ceil(count / columns) * (1.35 + min(0.3 * lines, 2)))
     return panel_grid(figure, count, columns, head)
 
 

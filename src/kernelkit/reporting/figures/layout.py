@@ -38,6 +38,9 @@ CRAMPED = (2.8, 2.9)
 """In inches. A room that is narrower or lower, as for three panels across a page, gets smaller text."""
 HINTING = 1.08
 """How much wider text may come out at another resolution."""
+LEGEND_GROWTH = 1.12
+"""How much higher a legend may come out there, as each of its lines is rounded up to whole pixels."""
+LEGEND_LINES = 12
 SMALLEST, LARGEST = 1.5, 100
 EDGE = 3
 """In points: the free border of a room."""
@@ -125,7 +128,8 @@ class Panel:
         if (self._entries or self._note) and (fitted is None or resized):
             self._legend(above / scale)
         box = self._box if ax.get_legend() is self._box else None  # Or else the user has set another.
-        below = box.get_window_extent().height + 4 * scale if box else 0
+        growth = LEGEND_GROWTH if self.wanted_height else 1  # A fixed height has short legends, and no room to spare.
+        below = growth * box.get_window_extent().height + 4 * scale if box else 0
         shortest = np.full(2, np.inf)  # A label that was wrapped stays so, or it and the size might take turns.
         for _ in range(4):  # The ticks and the labels' lines, and so the margins, follow the size.
             before = ax.bbox.frozen()
@@ -187,22 +191,42 @@ class Panel:
 
     def _legend(self, title_height: float) -> None:
         """With the title, it takes half of a fixed height at most, and it says what it leaves out."""
-        room, size = self.size[0] - 2 * EDGE - 4, self.text_size
-        texts = [wrap(plain(label), room - KEY * size - 4, size) for label in self._entries]
         free = min(self.size[1] / 2 - title_height, self.size[1] / 3)
-        most_lines = 12 if self.wanted_height else max(2, int(free / (LINE * size)))
-        count, columns = _columns(texts, room, most_lines, size)
-        notes = [self._note, f"{count} of {len(texts)} named" if count < len(texts) else ""]
-        note = wrap(plain("; ".join(filter(None, notes))), room - 4, size)
-        box = self.ax.legend(
-            list(self._entries.values())[:count], ["-"] * count, loc="upper center", ncols=columns, borderaxespad=0,
-            columnspacing=1, handletextpad=0.5, handlelength=2.2, labelspacing=0.3, fancybox=False, framealpha=1,
-            edgecolor="#CCCCCC" if count else "none", title=note or None, fontsize=size, title_fontsize=size,
-        )  # fmt: skip
-        box.get_frame().set_linewidth(0.6)
-        for shown, text in zip(box.get_texts(), texts, strict=False):
-            shown.set_text(text)  # Given to legend(), a label that starts with _ would be dropped.
-        self._box, self._legend_size = box, self.size
+        most_lines = LEGEND_LINES if self.wanted_height else max(2, int(free / (LINE * self.text_size)))
+        make = partial(self.ax.legend, loc="upper center", borderaxespad=0)
+        self._box = legend(make, self._entries, self._note, self.size[0], self.text_size, most_lines)
+        self._legend_size = self.size
+
+
+def legend(
+    make: Callable[..., Legend], entries: Mapping[str, Artist], note: str, across: float, size: float, most_lines: int
+) -> Legend:
+    """In as many columns as fit `across`, in points. `make` is the `legend` of the axes or the figure."""
+    room = across - 2 * EDGE - 4
+    texts = [wrap(plain(label), room - KEY * size - 4, size) for label in entries]
+    count, columns = _columns(texts, room, most_lines, size)
+    notes = [note, f"{count} of {len(texts)} named" if count < len(texts) else ""]
+    note = wrap(plain("; ".join(filter(None, notes))), room - 4, size)
+    box = make(
+        list(entries.values())[:count], ["-"] * count, ncols=columns, columnspacing=1, handletextpad=0.5,
+        handlelength=2.2, labelspacing=0.3, fancybox=False, framealpha=1, edgecolor="#CCCCCC" if count else "none",
+        title=note or None, fontsize=size, title_fontsize=size,
+    )  # fmt: skip
+    box.get_frame().set_linewidth(0.6)
+    for shown, text in zip(box.get_texts(), texts, strict=False):
+        shown.set_text(text)  # Given to legend(), a label that starts with _ would be dropped.
+    return box
+
+
+def suptitle(figure: Figure, title: str) -> float:
+    """A title over several panels. Returns the height that it needs, in inches."""
+    size = NORMAL - 1 if figure.get_figwidth() < NARROW else NORMAL
+    text = wrap("\n".join(map(plain, title.split("\n"))), figure.get_figwidth() * 72 - 2 * EDGE, size)
+    # A layout engine places the title itself. Otherwise it hangs from the top, whatever the height becomes.
+    top: dict[str, Any] = {"y": 1, "transform": offset_copy(figure.transFigure, figure, 0, -EDGE, "points")}
+    if text:
+        figure.suptitle(text, size=size, color=INK, **{} if figure.get_layout_engine() else top)
+    return 0.17 * len(text.splitlines()) + 0.05
 
 
 def _columns(texts: list[str], room: float, most_lines: int, size: float) -> tuple[int, int]:
