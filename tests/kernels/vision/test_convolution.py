@@ -5,8 +5,10 @@ from torch.nn import functional
 
 import kernelkit as kk
 from kernelkit.app.testing import Probe
+from kernelkit.compiler.launcher import watching
 from kernelkit.core.hardware import load_hardware
 from kernelkit.core.targets import target_of
+from kernelkit.kernels.vision import convolution, direct, sm90
 from kernelkit.runtime.candidates import candidate
 
 HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -54,6 +56,27 @@ def test_it_equals_torch_at_any_batch_in_the_format_of_x(name, x_shape, w_shape,
 
 
 PATCHES = {"block_m": 0, "block_n": 64, "block_k": 72, "stages": 2, "threads": 128, "rows": 8, "sums": 128}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "last", "groups", "schedule"), [(HALF, True, 1, {}), (HALF, False, 3, {}), (SINGLE, False, 1, PATCHES)]
+)
+def test_a_batch_too_long_for_one_launch_takes_several(dtype, last, groups, schedule, device, monkeypatch):
+    """Its parts start at addresses that are not aligned."""
+    x, w = integers((7, 3, 5, 7), dtype, device, last), integers((9, 3 // groups, 3, 3), dtype, device)
+    monkeypatch.setattr(direct, "MAX_LENGTH", 3 * 9 * 3 * 5)
+    for values in (x, -x, x + 1):
+        with watching() as watched:
+            y = kk.op("conv")(values, w, groups=groups, schedule=schedule)
+        assert torch.equal(y, torchs("conv", values, w, groups=groups))
+        assert len(watched.launches) == 3
+
+
+def test_the_hopper_program_leaves_such_a_batch_to_the_portable_one():
+    dims = {"C": 64, "H": 1024, "W": 1024, "K": 128, "KH": 1, "KW": 1}
+    small, large = (kk.op("conv").case("bfloat16", category="channels-last", B=B, **dims) for B in (15, 16))
+    assert candidate(small, None, H100).kernel is sm90.CONV
+    assert candidate(large, None, H100).kernel is convolution.CONV
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -9,8 +9,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import kernelkit as kk
-from kernelkit.kernels.vision import windows
-from kernelkit.runtime.using import compositions
 
 X = torch.randn(3, 5, 12, generator=torch.Generator().manual_seed(0))
 TIED = (2 * X).round()
@@ -69,14 +67,6 @@ def test_a_move_to_another_device_needs_no_op():
     with kk.use(kk.fuse(lambda x: x.to(torch.float16) * 2, X), strict=True) as used:
         assert X.to("meta").is_meta
     assert used.table.empty
-
-
-def test_a_batch_too_long_for_its_op_is_split(monkeypatch):
-    for module in (windows, compositions):
-        monkeypatch.setattr(module, "MAX_LENGTH", 2 * X[0].numel())
-    with kk.use(strict=True) as used:
-        found = F.max_pool1d(X, 3)
-    assert list(used.table["op"]) == ["composed"] and torch.equal(found, F.max_pool1d(X, 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

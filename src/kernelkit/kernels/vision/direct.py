@@ -17,7 +17,7 @@ from kernelkit.compiler.program import compile
 from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.integers import ceil_div
 from kernelkit.kernels.common.formats import as_stored, empty_in_format, in_order
-from kernelkit.kernels.common.indices import require_size
+from kernelkit.kernels.common.indices import MAX_LENGTH, require_size
 from kernelkit.kernels.common.pipeline import swap_if
 from kernelkit.kernels.common.signatures import flat, with_inputs
 from kernelkit.kernels.common.sizes import Size, in_register
@@ -170,12 +170,17 @@ def direct(
 
 
 def launching(func: PrimFunc, K: int, axes: Sequence[Axis], channels_last: bool) -> Callable[..., torch.Tensor]:
-    """A program over windows as a function of x and its other inputs. The result has the format of x."""
+    """A program over windows as a function of x and its other inputs. The result has the format of x.
+
+    Offsets have 32 bits, so a larger batch takes several launches.
+    """
     program = compile(func)
 
     def run(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         y = empty_in_format(x, (len(x), K, *(axis.out for axis in axes)), channels_last)
-        program(as_stored(x, channels_last), *others, as_stored(y, channels_last))
+        samples = MAX_LENGTH // max(x.shape[1:].numel(), y.shape[1:].numel())
+        for x_part, y_part in zip(x.split(samples), y.split(samples), strict=True):
+            program(as_stored(x_part, channels_last), *others, as_stored(y_part, channels_last))
         return y
 
     return run

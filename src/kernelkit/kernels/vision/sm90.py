@@ -18,6 +18,7 @@ from kernelkit.core.errors import InputError
 from kernelkit.core.integers import round_up
 from kernelkit.core.targets import Target
 from kernelkit.kernels.common.formats import as_stored
+from kernelkit.kernels.common.indices import MAX_LENGTH
 from kernelkit.kernels.common.pipeline import SWIZZLE_BYTES
 from kernelkit.kernels.common.sizes import Size
 from kernelkit.kernels.gemm import heuristics, linear
@@ -68,14 +69,15 @@ def convolution(
 
 
 def applies(
-    C: int, D: int, H: int, W: int, KD: int, KH: int, KW: int, dtype: str,
+    B: int, C: int, D: int, H: int, W: int, K: int, KD: int, KH: int, KW: int, dtype: str,
     stride: PerAxis, padding: PerAxis | str, dilation: PerAxis, groups: int, tf32: bool,
     channels_last_x: bool = False, channels_last_w: bool = False,
 ) -> bool:  # fmt: skip
     in_format = channels_last_x and (channels_last_w or KD * KH * KW == 1)
     if not in_format or groups > 1 or aligned(C, dtype) != C or (dtype == "float32" and not tf32):
         return False
-    return im2col.reaches(axes_of(False, (D, H, W), (KD, KH, KW), stride, padding, dilation))
+    axes = axes_of(False, (D, H, W), (KD, KH, KW), stride, padding, dilation)
+    return im2col.reaches(axes) and B * max(C * D * H * W, K * math.prod(axis.out for axis in axes)) <= MAX_LENGTH
 
 
 def space(

@@ -140,7 +140,7 @@ def with_three_axes(x: torch.Tensor) -> torch.Tensor:
 
 def require_addressable(name: str, shape: Sequence[int]) -> None:
     if math.prod(shape) > MAX_LENGTH:
-        raise InputError(f"{name} of shape {list(shape)} is over the limit of {MAX_LENGTH:,} elements; split the batch")
+        raise InputError(f"{name} of shape {list(shape)} is over the limit of {MAX_LENGTH:,} elements")
 
 
 def _is_left_out(value: Any) -> bool:
@@ -151,7 +151,7 @@ def lifted(x: torch.Tensor, options: dict[str, Any]) -> dict[str, Any]:
     """The options for three axes, in one spelling, so that equal calls have equal keys."""
     if not 3 <= x.dim() <= AXES + 2 or 0 in x.shape[1:]:
         raise InputError(f"x must be [B, C] and one to three spatial axes, of which only B may be 0, not {[*x.shape]}")
-    require_addressable("x", x.shape)
+    require_addressable("a sample of x", x.shape[1:])
     result = {name: value for name, value in options.items() if not _is_left_out(value)}
     for name, value in result.items():
         if name in LEAST and not (name == "padding" and isinstance(value, str)):
@@ -163,5 +163,5 @@ def lifted(x: torch.Tensor, options: dict[str, Any]) -> dict[str, Any]:
 def in_rank_of(x: torch.Tensor, channels: int, axes: Sequence[Axis], run: Callable[[], torch.Tensor]) -> torch.Tensor:
     """The result of `run`, without the added axes."""
     shape = (x.shape[0], channels, *(axis.out for axis in axes[AXES + 2 - x.dim() :]))
-    require_addressable("the result", shape)
+    require_addressable("a sample of the result", shape[1:])
     return run().view(shape) if x.shape[0] else x.new_empty(shape)

@@ -5,22 +5,19 @@ A composition takes `run`, the call and its result with no memory. It gives the 
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelkit.core.integers import ceil_div
 from kernelkit.kernels.common.copies import is_dense
-from kernelkit.kernels.common.indices import MAX_LENGTH
 from kernelkit.kernels.kernel import Schedule
 from kernelkit.kernels.primitives.scan import int64_scan
 from kernelkit.kernels.rows.extremes import extremes
 from kernelkit.runtime.autocast import FLOATS
 from kernelkit.runtime.autograd import is_recorded
 from kernelkit.runtime.fusing.recording import found_in
-from kernelkit.runtime.using import indexing, vision
+from kernelkit.runtime.using import indexing
 from kernelkit.runtime.using.fused_calls import MAX_ROW, TorchCall, converted, fused, laid_out_like, made_dense
 from kernelkit.runtime.using.refusal import Run, require
 from kernelkit.runtime.using.translate import translate
@@ -203,25 +200,6 @@ def _attention(
     return _scaled(run, run("matmul", weights, v), 1, query)
 
 
-def _by_signature(translation: Callable[..., Tensor], run: Run, call: TorchCall, result: Any) -> Tensor:
-    return translate(translation, run, call.args, call.kwargs)
-
-
-def _joined(*parts: Tensor) -> Tensor:
-    return torch.cat(parts)
-
-
-def _in_batches(run: Run, call: TorchCall, result: Any) -> Tensor:
-    """A convolution or a pool whose tensors are too long for its op's 32-bit offsets."""
-    x = call.argument(0, "input")
-    largest = max(y.numel() for y in (x, *found_in(result)))
-    batched = x.dim() == int(call.name[-2]) + 2
-    require(batched and largest // len(x) <= MAX_LENGTH < largest, "its op refuses it")
-    count = ceil_div(len(x), MAX_LENGTH // (largest // len(x)))
-    parts = (call.with_argument(0, "input", part) for part in x.chunk(count))
-    return fused(_joined, *(_by_signature(vision.TRANSLATIONS[call.name], run, part, None) for part in parts))
-
-
 _COMPOSITIONS: dict[str, Callable[[Run, TorchCall, Any], Any]] = {
     **dict.fromkeys(_DIM_PLACES, _reduction),
     **dict.fromkeys(("argmax", "argmin", "max", "min"), _extreme),
@@ -232,8 +210,7 @@ _COMPOSITIONS: dict[str, Callable[[Run, TorchCall, Any], Any]] = {
     "gather": indexing.gather,
     "getitem": indexing.getitem,
     **dict.fromkeys(_LOSSES, _loss),
-    **{name: _in_batches for name in vision.TRANSLATIONS if name.endswith(("1d", "2d", "3d"))},
-    "scaled_dot_product_attention": partial(_by_signature, _attention),
+    "scaled_dot_product_attention": lambda run, call, _: translate(_attention, run, call.args, call.kwargs),
 }
 
 
