@@ -84,3 +84,41 @@ def test_what_needs_a_gradient_stays_with_torch():
     assert "it needs a gradient, and conv has none" in list(used.table["reason"])
     with pytest.raises(ValueError, match="it writes in place"), kk.use(strict=True):
         x.add_(layer.weight.view(2, 2)[:, :1])
+
+
+LAYOUTS = {
+    "first": lambda x: x,
+    "last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "last, transposed": lambda x: LAYOUTS["last"](x.mT).mT,
+    "last, every other row": lambda x: LAYOUTS["last"](x.repeat_interleave(2, 2))[:, :, ::2],
+}
+
+
+@pytest.mark.parametrize("x_layout", LAYOUTS)
+@pytest.mark.parametrize("w_layout", ["first", "last"])
+def test_the_format_follows_the_strides_of_the_input_and_the_weight(x_layout, w_layout, device):
+    x, w = LAYOUTS[x_layout](torch.randn(2, 4, 7, 9, device=device)), torch.randn(6, 4, 3, 2, device=device)
+    w = LAYOUTS[w_layout](w)
+    with kk.use(strict=True):
+        found = functional.conv2d(x, w), functional.max_pool2d(x, 2)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = functional.conv2d(x, w), functional.max_pool2d(x, 2)
+    torch.testing.assert_close(found, expected, check_stride=True)
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.2, True).eval(), nn.Dropout2d(0.2, True).eval(), nn.Dropout(0, True)])
+def test_a_dropout_in_place_that_drops_nothing_needs_no_op(layer):
+    x = torch.ones(2, 3, 4, 5)
+    with kk.use(strict=True) as used:
+        assert layer(x) is x
+    assert used.table.empty and x.sum() == x.numel()
+    with pytest.raises(ValueError, match="dropout would stay with torch"), kk.use(strict=True):
+        functional.dropout(x, 0.2, inplace=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_tensor_gives_python_its_value_and_its_type(strict):
+    x = torch.tensor(2.5)
+    with kk.use(strict=strict) as used:
+        found = float(x), int(x), bool(x), complex(x), f"{x:.1f}", x.type(), x.tolist()
+    assert found == (2.5, 2, True, 2.5 + 0j, "2.5", "torch.FloatTensor", 2.5) and used.table.empty

@@ -31,6 +31,8 @@ def name_of(function: Any) -> str:
     name = getattr(getattr(function, "overloadpacket", function), "__name__", type(function).__name__)
     if name == "__get__":
         name = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
+    if name == "__float__":  # It is no cast, as `float` is.
+        return "item"
     name = name.strip("_") if name.startswith("__") else name
     if name == "embedding" and function is not F.embedding:  # ATen's takes the table first.
         return "aten_embedding"

@@ -36,6 +36,8 @@ LAYERS = (torch.nn.functional.multi_head_attention_forward,)
 
 def writes(name: str, kwargs: dict[str, Any]) -> bool:
     """Into one of its arguments."""
+    if kwargs.get("inplace") and "dropout" in name:
+        return bool(kwargs.get("training", True) and kwargs.get("p", True))
     named = name.endswith("_") or name == "setitem" or name in _IN_PLACE_OPERATORS
     return named or bool(kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None))
 
@@ -78,7 +80,7 @@ def needs_no_op(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: 
         return True
     if writes(name, kwargs):
         return False
-    if name in _MOVES and result.device != args[0].device and result.dtype == args[0].dtype:
+    if name in _MOVES and torch.is_tensor(result) and result.device != args[0].device and result.dtype == args[0].dtype:
         return True
     given = found_in((*args, *kwargs.values()))
     return not given or all(any(y is x or shares_memory(y, x) for x in given) for y in found_in(result))

@@ -170,7 +170,7 @@ class Use(TorchFunctionMode):
         if self._strict:
             plain = name.removesuffix("_")
             known = self._composes or plain in self._translations
-            if args and known and (plain != name or kwargs.get("inplace")):
+            if args and known and (plain != name or (kwargs.get("inplace") and kinds.writes(name, kwargs))):
                 return self._in_place(TorchCall(name, func, args, kwargs), ran)
             require(not kinds.writes(name, kwargs), "it writes in place")
             require(known, "no op computes it")

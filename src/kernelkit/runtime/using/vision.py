@@ -1,22 +1,39 @@
 """torch's convolutions, pools and norms over channels, in terms of the library's ops."""
 
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from kernelkit.kernels.common.copies import dense
+from kernelkit.kernels.common.formats import as_stored
 from kernelkit.runtime.using.refusal import Run, require
 
 
+@functools.lru_cache(maxsize=4096)
+def _suggests_channels_last(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    return suggest_memory_format(torch.empty_strided(shape, strides, device="meta")) != torch.contiguous_format
+
+
+def _in_torchs_format(y: Tensor, *given: Tensor) -> Tensor:
+    """torch's result lies channels last if the strides of its input or of a convolution's weight suggest that."""
+    last = any(_suggests_channels_last(x.shape, x.stride()) for x in given)
+    stored = as_stored(y, last)
+    if stored.is_contiguous():
+        return y
+    return dense(stored).movedim(-1, 1) if last else dense(y)
+
+
 def _of_rank(rank: int, run: Run, name: str, x: Tensor, *others: Any, **options: Any) -> Tensor:
-    """torch also takes a sample with no batch axis. It keeps channels last only for batches of images and volumes."""
+    """torch also takes a sample with no batch axis."""
     require(x.dim() in (rank + 1, rank + 2), f"it takes {rank} spatial axes")
     if x.dim() == rank + 1:
         return dense(run(name, x[None], *others, **options))[0]
-    y = run(name, x, *others, **options)
-    return y if rank > 1 else dense(y)
+    return _in_torchs_format(run(name, x, *others, **options), x, *others[:1])
 
 
 def conv(
@@ -64,7 +81,7 @@ def batch_norm(
     training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
 ) -> Tensor:  # fmt: skip
     y = run("batch_norm", input, running_mean, running_var, weight, bias, training=training, momentum=momentum, eps=eps)
-    return y if y.dim() > 3 else dense(y)
+    return _in_torchs_format(y, input)
 
 
 def group_norm(
@@ -72,7 +89,7 @@ def group_norm(
 ) -> Tensor:
     """On a GPU, torch's result is contiguous whatever its input is."""
     y = run("group_norm", input, weight, bias, num_groups=num_groups, eps=eps)
-    return y if y.is_cpu and y.dim() > 3 else dense(y)
+    return _in_torchs_format(y, input) if y.is_cpu else dense(y)
 
 
 def instance_norm(
