@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import kernelkit as kk
 from kernelkit import check
 from kernelkit.app import notebook
 from kernelkit.core.errors import InputError, SpecError
@@ -133,7 +134,10 @@ class Model(torch.nn.Module):
 def test_a_memory_format_reaches_the_weights(load):
     spec = "inputs: {X: {shape: [1, 4, 5, 5], dtype: float}}\nci: {params: [X], memory_format: channels_last}"
     model = "import torch\nclass Model(torch.nn.Conv2d):\n    def __init__(self):\n        super().__init__(4, 2, 3)"
-    assert load(spec, model).case().weights("cpu")["weight"].stride(1) == 1
+    case = load(spec, model).case()
+    assert case.weights("cpu")["weight"].stride(1) == 1
+    solution = from_model_class(type(case.reference.skeleton), case, "cpu").args[0]
+    assert solution.weight.stride(1) == 1
 
 
 def test_tensors_that_forward_makes_follow_float64(load):
@@ -251,6 +255,36 @@ def test_a_model_class_with_other_names_gets_the_weights(load, device, model):
     case = load().case()
     [x] = case.inputs(device)
     assert torch.equal(from_model_class(model, case, device)(x), case.reference(x, *case.weights(device).values()))
+
+
+class ChannelsLast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 6, 3).to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        assert self.conv.weight.stride() == (36, 1, 12, 4)
+        return self.conv(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_model_class_keeps_the_strides_of_its_weights(device, dtype):
+    reference, x = nn.Conv2d(4, 6, 3).to(device, dtype), torch.randn(2, 4, 8, 8, dtype=dtype, device=device)
+    torch.testing.assert_close(from_model_class(ChannelsLast, kk.case(reference, x), device)(x), reference(x))
+
+
+def test_a_model_class_s_view_of_a_weight_follows_it():
+    class Transposed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(6, 4))
+            self.transposed = self.weight.data.T
+
+        def forward(self, x):
+            return x @ self.transposed
+
+    reference, x = nn.Linear(4, 6, bias=False), torch.randn(2, 4)
+    torch.testing.assert_close(from_model_class(Transposed, kk.case(reference, x), "cpu")(x), reference(x))
 
 
 class ByHand(Renamed):

@@ -12,7 +12,7 @@ from kernelkit.core.devices import Device, resolve
 from kernelkit.core.errors import InputError, summary
 from kernelkit.spec.cases import Case
 from kernelkit.spec.cases.examples import cast
-from kernelkit.spec.cases.generators import seeded
+from kernelkit.spec.cases.generators import in_format, seeded
 from kernelkit.spec.cases.models import WEIGHT_SEED, state, with_constants, without_dropout
 
 
@@ -28,10 +28,27 @@ def from_model_class(model: type[nn.Module], case: Case, device: Device = None) 
         raise InputError(f"{call} raised {summary(error)}") from error
     held = state(module.requires_grad_(False))
     sources = _matched(model.__name__, held, weights)
+    memory_format = getattr(case.generate_weights, "memory_format", None)
     for name, tensor in held.items():
-        tensor.data = sources[name] if name in sources else cast(tensor.data, getattr(torch, case.dtype)).to(where)
+        if name in sources:
+            tensor.data = _loaded(tensor.data, sources[name], memory_format)
+        else:
+            tensor.data = cast(tensor.data, getattr(torch, case.dtype)).to(where)
     module = without_dropout(module) if getattr(case.reference, "training", False) else module.eval()
     return partial(_call, module.to(where), getattr(case.reference, "constants", ()))
+
+
+def _loaded(own: torch.Tensor, source: torch.Tensor, memory_format: str | None) -> torch.Tensor:
+    """As after `to` and `load_state_dict`. A spec's `memory_format` is for a tensor with no layout of its own."""
+    if own.layout != torch.strided or source.layout != torch.strided:
+        return source
+    if own.is_contiguous():
+        own = in_format(own, memory_format)
+    if (own.dtype, own.device) == (source.dtype, source.device) and all(own.stride()):
+        return own.copy_(source)  # In place, so that the model's views of it follow.
+    if own.stride() == source.stride():  # A copy would double the weights on the device.
+        return source
+    return torch.empty_like(own, dtype=source.dtype, device=source.device).copy_(source)
 
 
 def _call(module: nn.Module, constants: Sequence[tuple[int, Any]], *inputs: torch.Tensor) -> Any:
