@@ -40,7 +40,8 @@ OBJECTS = {
     ),
     "Explorer": ("app.explorer.app:Explorer", "`kk.explore`", "case schedule history load sweep wait close"),
     "Finding": (
-        "tuning.fuzzing.finding:Finding", "`kk.fuzz`", "case schedule layouts status reason verdict code table",
+        "tuning.fuzzing.finding:Finding", "`kk.fuzz`",
+        "case schedule layouts status reason verdict code table warning",
     ),
     "Fused op": ("runtime.fusing.fused:Fused", "`kk.fuse`", "case explain prepare"),
     "Limits": (

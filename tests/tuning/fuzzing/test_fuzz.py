@@ -203,6 +203,17 @@ def test_an_op_or_a_built_function_can_stand_for_the_kernel():
         assert found.table["status"].tolist() == ["ok"] * 2, found.table["reason"]
 
 
+def test_a_function_of_one_size_is_no_plain_success():
+    case, factory, space = PLANTED()["dropped tail"]
+    schedule = {knob: values[0] for knob, values in space.items()}
+    built = kk.build(case, schedule, factory, fixed={"bug": "dropped tail"}, device="cpu")
+    settings = {"budget": 8, "workers": 1, "device": "cpu", **PATIENT}
+    with pytest.warns(UserWarning, match="only the case's own size was checked.*pass its factory and schedule"):
+        found = kk.fuzz(case, built, **settings)
+    assert repr(found).startswith("ONE SIZE ONLY") and found.warning in repr(found)
+    assert not kk.fuzz(case, built, dims=[], **settings).warning
+
+
 def test_without_a_gpu_sanitize_says_that_it_does_nothing(case):
     with pytest.warns(UserWarning, match="compute-sanitizer needs a GPU"):
         assert kk.fuzz(case, failing_where(lambda *_: False), budget=1, sanitize=True, device="cpu")

@@ -132,11 +132,21 @@ def _search(pool: "TrialPool", trials: Iterator[Trial], choices: Choices, second
     return _shrunk(pool, found, choices, max(deadline, time.monotonic() + seconds / 2))
 
 
-def _nothing_found(table: pd.DataFrame, case: Case) -> Finding:
+def _nothing_found(pool: "TrialPool", case: Case) -> Finding:
+    table = _table(pool)
     if not (table["status"] == "ok").any():
         cause = table["reason"].mode()[0] if len(table) else "the case cannot have these sizes"
         raise InputError(f"{case.id}: none of {len(table)} trials could be checked: {cause}")
-    return Finding(table)
+    resized = table[[not trial.dims.items() <= case.dims.items() for trial, _ in pool.outcomes.values()]]
+    if resized.empty or (resized["status"] == "ok").any():
+        return Finding(table)
+    warning = (
+        f"{case.id}: only the case's own size was checked, and none of {len(resized)} trials at other sizes "
+        f"({resized['reason'].mode()[0]}). In place of a function that was built for one size, pass its factory and "
+        "schedule, as in kk.fuzz(case, factory, [schedule]). Or name the sizes that the kernel takes with dims="
+    )
+    warnings.warn(warning, stacklevel=3)
+    return Finding(table, warning=warning)
 
 
 def fuzz(
@@ -166,7 +176,7 @@ def fuzz(
     The result is true if nothing was found. Otherwise it has the `case`, the `schedule`, and `code` that reproduces it.
     `kernel` and `space` are as for `kk.sweep`. The search ends after `seconds`, or after a `budget` of trials. `dims`
     names the dims that vary, or maps them to their sizes. A trial that the kernel refuses with an error is no failure.
-    `sanitize` repeats each call under compute-sanitizer.
+    It warns if that leaves only the case's own size checked. `sanitize` repeats each call under compute-sanitizer.
     """
     if not isinstance(case, Case):
         as_cases(case)
@@ -201,7 +211,7 @@ def fuzz(
     ):
         trial = _search(pool, itertools.islice(trials, budget), choices, seconds)
     if trial is None:
-        return _nothing_found(_table(pool), case)
+        return _nothing_found(pool, case)
     outcome, failing = pool.outcomes[trial.key][1], resize(case, trial)
     found = Finding(
         _table(pool), failing, outcome.schedule, outcome.layouts, outcome.status, outcome.reason, outcome.verdict

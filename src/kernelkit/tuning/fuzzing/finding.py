@@ -45,6 +45,8 @@ class Finding:
     """The failed check, with its map of the errors. None if the worker was lost."""
     code: str = ""
     """A cell that reproduces the failure under your variables' names, and leaves a `verdict` with its tensors."""
+    warning: str = ""
+    """Why finding nothing says little: other sizes were tried, but only the case's own could be checked."""
 
     def __bool__(self) -> bool:
         return self.case is None
@@ -52,7 +54,8 @@ class Finding:
     def __repr__(self) -> str:
         if self.case is None:
             counts = ", ".join(f"{count} {status}" for status, count in self.table["status"].value_counts().items())
-            return f"nothing found in {len(self.table)} trials: {counts}"
+            found = f"nothing found in {len(self.table)} trials: {counts}"
+            return f"ONE SIZE ONLY, {found}\n{self.warning}" if self.warning else found
         parts = [self.case.id, self.schedule, *(f"{name} {layout}" for name, layout in self.layouts.items())]
         return f"FOUND at {', '.join(str(part) for part in parts if part)}: {self.reason}\n\n{self.code}"
 
