@@ -25,6 +25,10 @@ from kernelkit.spec.schema import Op
 from kernelkit.spec.settings import Setting
 
 FAR = 1.5
+_THREE_AXES = (
+    "A case has the axes D, H and W. An option takes a number for each, or one for all, the depth too. "
+    "For images, write padding=[0, 1, 1] or kernel_size=[1, 2, 2]"
+)
 
 
 def build(spec: Spec, setting: Setting) -> Case:
@@ -136,7 +140,14 @@ def _own(case: Case, spec: Spec, op: Op) -> Case:
     if counter := workload(spec, "_counts"):
         counts = counter(**by_name(counter, case.dims | case.options | {"itemsize": ITEMSIZE[case.dtype]}))
         case = replace(case, **counts, estimated=tuple(key for key in case.estimated if key not in counts))
-    return with_counts(case, estimate_of(case, [])) if case.estimated else case
+    if not case.estimated:
+        return case
+    guess = estimate_of(case, [])
+    # These references need only shapes. Another may fail here for want of a GPU or of values, and yet run later.
+    if guess.failure and spec.family == "vision" and own_root(spec.path) == paths.LIBRARY:
+        cause = guess.failure.rstrip(".")
+        raise InputError(f"{case.id} is impossible, since its reference raised {cause}. {_THREE_AXES}")
+    return with_counts(case, guess)
 
 
 def kernel_map(spec: Spec, op: Op) -> dict[str, str]:
