@@ -239,6 +239,22 @@ def test_a_wrong_folder_is_refused_before_anything_runs(line, message, write):
     assert message in str(suite(line).exception)
 
 
+@pytest.mark.parametrize("config", ["jobs: 4", "inputs: data/"])
+def test_an_unrelated_yaml_file_hides_no_problem(config, write, tmp_path):
+    write("level1/19_ReLU.py", PROBLEM)
+    write("level1/config.yaml", config)
+    assert [problem.path.name for problem in find_problems(tmp_path / "level1", None, None, None)] == ["19_ReLU.py"]
+
+
+def test_an_unrelated_yaml_file_is_no_spec(write, tmp_path):
+    write("specs/relu.py", PROBLEM)
+    write("specs/relu.yaml", "broken: [")
+    write("specs/no_model.yaml", SPEC)
+    write("specs/config.yaml", "jobs: 4")
+    found = find_problems(tmp_path / "specs", None, None, None)
+    assert [problem.path.name for problem in found] == ["no_model.yaml", "relu.yaml"]
+
+
 def test_a_helper_module_is_no_problem(write, tmp_path):
     write("level1/helpers.py", "def run(problem):\n    return problem.get_inputs()")
     write("level1/relu.py", PROBLEM)

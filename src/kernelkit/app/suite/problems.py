@@ -15,6 +15,7 @@ OWN, SOLUTION = "kernelkit", "solution"
 """The candidate's tags."""
 _SPECS = (".yaml", ".yml")
 _DEFINES_INPUTS = re.compile(rb"^(def |from .* import .*)?\bget_inputs\b", re.MULTILINE)
+_STATES_INPUTS = re.compile(rb"""\binputs['"]?\s*:""")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,14 @@ def _is_problem(path: Path) -> bool:
     return path.suffix == ".py" and (_number(path) is not None or bool(_DEFINES_INPUTS.search(path.read_bytes())))
 
 
+def _is_spec(path: Path, model: Path) -> bool:
+    """One that is numbered or has a problem file counts even if it is broken. Any other needs `inputs`."""
+    if path.suffix not in _SPECS:
+        return False
+    has_problem = model.is_file() and _is_problem(model)
+    return has_problem or _number(path) is not None or bool(_STATES_INPUTS.search(path.read_bytes()))
+
+
 def _solution(path: Path, folder: Path) -> Path:
     """The file of the problem's own name, or else the first sample as KernelBench's generator names it."""
     own = folder / f"{path.stem}.py"
@@ -86,21 +95,25 @@ def _chosen(files: list[Path], only: str) -> list[Path]:
 
 
 def find_problems(folder: Path, models: Path | None, solutions: Path | None, only: str | None) -> list[Problem]:
-    """In the order of their numbers. Where a folder has specs, its Python files are their models."""
+    """In the order of their numbers. Where a folder has specs with models, those are its problems."""
     listed = [file for file in _folder(folder).iterdir() if file.is_file() and not file.name.startswith(("_", "."))]
-    specs = [file for file in listed if file.suffix in _SPECS]
-    files = specs or list(filter(_is_problem, listed))
+    model_folder, solution_folder = _folder(models or folder), solutions and _folder(solutions)
+    model_of = {file: model_folder / f"{file.stem}.py" for file in listed}
+    specs = [file for file in listed if _is_spec(file, model_of[file])]
+    if models or any(model_of[spec].is_file() for spec in specs):
+        files = specs or list(filter(_is_problem, listed))
+    else:
+        files = list(filter(_is_problem, listed)) or specs
     if not files:
         raise InputError(
-            f"{folder} holds no problem file (.py, with get_inputs) and no spec (.yaml); "
+            f"{folder} holds no problem file (.py, with get_inputs) and no spec (.yaml, with inputs); "
             "its subfolders are not searched"
         )
     if models and not specs:
         raise InputError(f"--models is for a folder of specs, and {folder} holds none")
     files.sort(key=lambda file: (_number(file) or 0, file.name))
-    model_folder, solution_folder = _folder(models or folder), solutions and _folder(solutions)
     problems = [
-        Problem(file, model_folder / f"{file.stem}.py", solution_folder and _solution(file, solution_folder))
+        Problem(file, model_of[file], solution_folder and _solution(file, solution_folder))
         for file in (_chosen(files, only) if only else files)
     ]
     if not any(problem.model.is_file() for problem in problems):
