@@ -30,7 +30,7 @@ class Labels:
         markers = [line for line in ax.lines if line.get_linestyle() == "None"]
         for line in markers:
             self.avoid(self.locate(*line.get_data()), int(line.get_markersize() / 2 + 1))
-        self._marked = self.taken.copy()
+        self.marked = self.taken.copy()
         for line in set(ax.lines).difference(markers):
             spots = self.locate(*line.get_data())
             self.avoid(np.linspace(spots[0], spots[-1], 150), 0)
@@ -90,7 +90,7 @@ class Labels:
         """Draws the line from a point to its name, unless it would cross a label or seem to come from another point."""
         path = np.linspace(spot, spot + offset, 70).clip(0, np.subtract(self.taken.shape, 1)).astype(int)
         away = path[np.hypot(*(path - spot).T) > OWN_MARKER]
-        if self._written[path[:, 0], path[:, 1]].any() or self._marked[away[:, 0], away[:, 1]].any():
+        if self._written[path[:, 0], path[:, 1]].any() or self.marked[away[:, 0], away[:, 1]].any():
             return False
         self.taken[path[:, 0], path[:, 1]] = True
         ends = self.ax.transData.inverted().transform(np.array([spot, spot + offset]) / self.scale + self.ax.bbox.p0)

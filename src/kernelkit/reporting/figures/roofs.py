@@ -168,11 +168,17 @@ def _label_slope(labels: Labels, ceiling: Ceiling, slope: float, left: float, to
 
     text = next(filter(fits, texts), f"{number(ceiling.level)} GB/s")
     reach = along * width(text) / 2
+    # It stands clear of the markers that reach above the slope, unless they are far enough up to leave room below.
+    ahead, above = np.array([along, normal]) @ (np.argwhere(labels.marked) - (start + end) / 2).T
+    near = (abs(ahead) < width(text) / 2) & (above < 14 + 9 * text.count("\n"))
+    lift = above[near].max(initial=5)
     for line in range(text.count("\n") + 1):
-        labels.avoid(np.linspace(-reach, reach, 40) + (start + end) / 2 + normal * (9 + 9 * line), 4, text=True)
+        labels.avoid(np.linspace(-reach, reach, 40) + (start + end) / 2 + normal * (lift + 4 + 9 * line), 4, text=True)
     style: dict[str, Any] = {"ha": "center", "va": "bottom", "size": SMALL, "color": INK, "rotation_mode": "anchor"}
     angle = np.degrees(np.arctan2(along[1], along[0]))
-    labels.ax.annotate(text, (middle, middle * slope), normal * 5, textcoords="offset points", rotation=angle, **style)
+    labels.ax.annotate(
+        text, (middle, middle * slope), normal * lift, textcoords="offset points", rotation=angle, **style
+    )
 
 
 def _label_roof(labels: Labels, roof: Ceiling, unit: str, right: float, left: float) -> None:
