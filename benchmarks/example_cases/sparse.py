@@ -80,7 +80,8 @@ def latent() -> Iterator[Example]:
             lambda m, *x: forward(m, *x, rest=(2, 1))[0],
             reference,
             [q, kv],
-            fault="for a padding index it multiplies zero by whatever shared memory holds, which may be NaN",
+            fault="for a padding index it multiplies zero by whatever shared memory holds, which may be NaN"
+            + (", and it masks a score with -5e4, which large scores fall below" if name == "seesaw" else ""),
         )
     yield Example(
         "deepseek_v32/sparse_mla_fwd_fp8.py",
