@@ -165,6 +165,17 @@ def test_an_element_that_cancels_in_a_short_row_gets_its_room():
     assert not kk.check(lambda *qkv: flash(*qkv) * 1.03, case, device="cpu")
 
 
+def test_a_tiny_element_of_an_inverse_may_err_by_the_rounding_of_its_row(device):
+    a = torch.tensor([[[0.7, 0.3], [0.4, 1e-5]]]).repeat(8, 1, 1) * torch.linspace(1, 2, 8)[:, None, None]
+    case, tiny = kk.case(torch.linalg.inv, inputs=lambda: [a.clone()]), torch.tensor([[1.0, 0], [0, 0]], device=device)
+
+    def off_by(share):
+        return lambda a: (y := torch.linalg.inv(a.double())).add(share * tiny * y[:, :1, 1:]).float()
+
+    assert kk.check(off_by(2**-22), case, device=device)
+    assert not kk.check(off_by(2**-17), case, device=device)
+
+
 def test_a_write_beside_the_output_is_caught(device):
     @T.prim_func
     def careless(x: T.Tensor((100,), "float32"), y: T.Tensor((100,), "float32")):

@@ -20,6 +20,8 @@ from kernelkit.spec.cases import Case, Tensors
 
 FLUSHED = 4 * torch.finfo(torch.float32).tiny
 """GPUs' fast paths flush float32 subnormals to zero."""
+ELIMINATION_LEVEL = 1 / 32
+"""After an elimination, the least level of a row, over its largest size. At float32's floor that is 8 epsilons."""
 
 
 @dataclass(frozen=True)
@@ -124,9 +126,12 @@ class _Draft:
         self.own_error = 0.0
         """PyTorch's, in units of the scale."""
 
-    def add_scale(self, place: slice, exact: torch.Tensor, sensitivity: torch.Tensor) -> None:
+    def add_scale(self, place: slice, exact: torch.Tensor, sensitivity: torch.Tensor, eliminates: bool) -> None:
         assert self.scale is not None
-        level, native = row_level(exact).expand_as(exact), as_real(self.native)[place]
+        level = row_level(exact)
+        if eliminates and exact.numel():
+            level = level.maximum(ELIMINATION_LEVEL * size_of(exact).amax(-1, keepdim=True))
+        level, native = level.expand_as(exact), as_real(self.native)[place]
         for part in places(exact):
             size = size_of(exact[part])
             scale = (size + level[part] + sensitivity[part]).clamp_(max=torch.finfo(self.scale.dtype).max)
@@ -215,7 +220,7 @@ def expect(
             for draft, truth, (low, high) in zip(drafts, truths, ranges, strict=True):
                 draft.add_flips(place, truth, low, high)
         for index, truth in floats.items():
-            drafts[index].add_scale(place, truth, moves[index])
+            drafts[index].add_scale(place, truth, moves[index], trace.eliminates)
     found = [d.finish(f, case.exact, override, trace.uses_autograd) for d, f in zip(drafts, factors, strict=True)]
     if trace.jumps and not (case.exact or override):  # Where rounding takes PyTorch across one, both sides are right.
         return [e if e.admits(y) else replace(e, native=y) for e, y in zip(found, natives, strict=True)]

@@ -21,6 +21,7 @@ _JUMPS = re.compile(
     "(gt|ge|lt|le|sign|argmax|argmin|topk|sort|kthvalue|bucketize|searchsorted|floor_divide|remainder|fmod|frac)_?"
     r"|_?fake_quantize\w+"
 )
+_ELIMINATIONS = {"linalg_inv_ex", "_linalg_solve_ex", "linalg_lu_solve"}
 _STATISTICS = re.compile("sum|mean|var|std|norm|avg")
 
 
@@ -58,6 +59,8 @@ class Trace(TorchDispatchMode):
         """Whether it takes `exp` of what comes from a product, as attention written by hand does."""
         self.has_fp8_scores = False
         """Whether it takes a softmax or `exp` after a product of two FP8 tensors."""
+        self.eliminates = False
+        """Whether it inverts or solves by elimination, which errs by a row's largest value and not by each element."""
         self.takes_statistics = False
         self.uses_autograd = False
         self._computed = False
@@ -69,6 +72,7 @@ class Trace(TorchDispatchMode):
         self.uses_autograd |= torch._C._current_graph_task_id() != -1
         self.reads_bits |= func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64 != args[1]
         self.jumps |= _is_jump(name, args, kwargs or {})
+        self.eliminates |= name in _ELIMINATIONS
         if rounded_argument(func, args, kwargs or {}):
             self.roundings.append(self.depth > 0 or self.feeds_product)
         self.computes_on_rounded |= bool(self.roundings) and name not in _ELEMENTWISE and not func.is_view
