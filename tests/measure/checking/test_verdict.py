@@ -56,7 +56,7 @@ def test_a_verdict_with_no_wrong_element_still_has_what_there_is():
         ((200, 133), spoiling(slice(128, None)), "only rows from 128 on (the last 72)"),
         ((200, 133), spoiling((slice(64, 128), slice(32))), "only rows 64 to 127 and the first 32 columns"),
         ((200, 133), spoiling(-1), "only the last row (199)"),
-        ((3, 20, 33), spoiling(1), "only axis 0's index 1"),
+        ((3, 20, 33), spoiling(1), "only axis-0 slice 1"),
         ((1000,), spoiling(slice(63, None, 64)), "only elements at 63 of every 64"),
         ((1000,), spoiling(slice(992, None), torch.zeros_like), "the last 8 elements (from 992 on); they are zeros"),
         ((20, 33), spoiling(..., lambda y: y * 0.9), "they are about 0.9 times the truth"),

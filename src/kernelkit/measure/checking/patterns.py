@@ -28,7 +28,7 @@ def describe(wrong: torch.Tensor, output: torch.Tensor, truth: torch.Tensor) -> 
 
 def _nouns(axis: int, rank: int) -> tuple[str, str]:
     if axis < rank - 2:
-        return f"axis {axis}'s index", f"axis {axis}'s indices"
+        return f"axis-{axis} slice", f"axis-{axis} slices"
     noun = "element" if rank == 1 else "column" if axis == rank - 1 else "row"
     return noun, f"{noun}s"
 
