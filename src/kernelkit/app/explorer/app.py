@@ -195,6 +195,7 @@ class Explorer:
         self.controls = fields | self._knobs
         self._view.case_heading.value = texts.heading("Case", case_title([case.id]))
         self._view.knob_map.open(self._by_text, self._set)
+        self._shown: tuple[pd.DataFrame | None, str] = None, ""
         self._say("")
         self._load(schedule)
         self._update_stills()
@@ -272,24 +273,33 @@ class Explorer:
         return self.history.loc[lambda table: table["case_id"] == self.case.id]
 
     def _show(self, trial_follows: bool = False) -> None:
-        """Brings all that shows results into line with the current case and schedule."""
+        """Brings all that shows results into line with the current case and schedule. A move calls it four times."""
         with self._lock:
             view, table, schedule = self._view, self._rows(), canonical(self.schedule)
             rows = table[table["role"] == "candidate"]
             current = rows[rows["schedule"] == schedule]
-            unmeasured = texts.quiet(f"{texts.knobs(schedule)}: not measured yet")
-            view.verdict.value = texts.verdict(current) if len(current) else unmeasured
-            view.baselines.value = texts.failed_baselines(table[table["role"] == "baseline"])
-            listed = pd.concat([best(rows), rows.drop(best(rows).index).sort_values("time_us", kind="stable")])
-            options = [(texts.line(row), row["schedule"]) for row in listed.to_dict("records")]
-            self._set(view.trials, options=options, value=schedule if len(current) else None)
+            shown_table, shown_schedule = self._shown
+            if has_news := not table.equals(shown_table):
+                self._list_trials(table)
+            if has_news or schedule != shown_schedule:
+                unmeasured = texts.quiet(f"{texts.knobs(schedule)}: not measured yet")
+                view.verdict.value = texts.verdict(current) if len(current) else unmeasured
+                view.knob_map.show(rows, self.schedule)
+            self._shown = table, schedule
+            self._set(view.trials, value=schedule if len(current) else None)
             view.comparison.value = self._notes.get(("comparison", self.case.id, ""), texts.NO_COMPARISON)
             view.buttons["Compare"].disabled = self._closed or self._pinned.get(self.case.id) not in self._space
-            view.knob_map.show(rows, self.schedule)
-            self._write_winner()
             # A redraw only to take the ring away would delay the trial's own.
             if not (trial_follows and current.empty and self._chart.shows(table, self.case.id)):
                 self._chart.draw(table, self.case.id, schedule)
+
+    def _list_trials(self, table: pd.DataFrame) -> None:
+        rows = table[table["role"] == "candidate"]
+        won = best(rows)
+        listed = pd.concat([won, rows.drop(won.index).sort_values("time_us", kind="stable")])
+        self._set(self._view.trials, options=[(texts.line(row), row["schedule"]) for row in listed.to_dict("records")])
+        self._view.baselines.value = texts.failed_baselines(table[table["role"] == "baseline"])
+        self._write_winner()
 
     def _write_winner(self, _: Any = None) -> None:
         with self._lock:
