@@ -74,6 +74,16 @@ def avg_pool(
     return _in_rank("avg_pool", x, windows=windows, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **divisor)
 
 
+def conv_advice() -> str:
+    return (
+        "A case has the axes D, H and W. An option takes a number for each, or one for all, the depth too. "
+        "For images, write padding=[0, 1, 1] or kernel_size=[1, 2, 2]"
+    )
+
+
+conv_transpose_advice = max_pool_advice = avg_pool_advice = conv_advice
+
+
 def batch_norm(
     x: Tensor, running_mean: Tensor | None = None, running_var: Tensor | None = None, weight: Tensor | None = None,
     bias: Tensor | None = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,

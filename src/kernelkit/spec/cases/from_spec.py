@@ -25,10 +25,6 @@ from kernelkit.spec.schema import Op
 from kernelkit.spec.settings import Setting
 
 FAR = 1.5
-_THREE_AXES = (
-    "A case has the axes D, H and W. An option takes a number for each, or one for all, the depth too. "
-    "For images, write padding=[0, 1, 1] or kernel_size=[1, 2, 2]"
-)
 
 
 def build(spec: Spec, setting: Setting) -> Case:
@@ -143,10 +139,9 @@ def _own(case: Case, spec: Spec, op: Op) -> Case:
     if not case.estimated:
         return case
     guess = estimate_of(case, [])
-    # These references need only shapes. Another may fail here for want of a GPU or of values, and yet run later.
-    if guess.failure and spec.family == "vision" and own_root(spec.path) == paths.LIBRARY:
-        cause = guess.failure.rstrip(".")
-        raise InputError(f"{case.id} is impossible, since its reference raised {cause}. {_THREE_AXES}")
+    # A reference may fail here for want of a GPU or of values, and yet run later. Only its workload can rule that out.
+    if guess.failure and (advice := workload(spec, "_advice")):
+        raise InputError(f"{case.id} is impossible, since its reference raised {guess.failure.rstrip('.')}. {advice()}")
     return with_counts(case, guess)
 
 
