@@ -251,8 +251,16 @@ def test_an_unrelated_yaml_file_is_no_spec(write, tmp_path):
     write("specs/relu.yaml", "broken: [")
     write("specs/no_model.yaml", SPEC)
     write("specs/config.yaml", "jobs: 4")
+    write("specs/workflow.yaml", "# inputs: none\njob: {inputs: data/}")
+    write("specs/list.yaml", "- inputs: data/")
     found = find_problems(tmp_path / "specs", None, None, None)
     assert [problem.path.name for problem in found] == ["no_model.yaml", "relu.yaml"]
+
+
+def test_an_unreadable_spec_counts_if_it_has_a_model(write, tmp_path):
+    write("specs/relu.py", "class Model: ...")
+    write("specs/relu.yaml", "inputs: [")
+    assert [problem.path.name for problem in find_problems(tmp_path / "specs", None, None, None)] == ["relu.yaml"]
 
 
 def test_a_helper_module_is_no_problem(write, tmp_path):

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 
 from kernelkit.app.suite.shrinking import Limit, shrunk
-from kernelkit.core.errors import InputError, unknown
+from kernelkit.core.errors import InputError, SpecError, unknown
 from kernelkit.spec.cases import Case
+from kernelkit.spec.document import read
 from kernelkit.spec.loader import load_spec
 
 OWN, SOLUTION = "kernelkit", "solution"
 """The candidate's tags."""
 _SPECS = (".yaml", ".yml")
 _DEFINES_INPUTS = re.compile(rb"^(def |from .* import .*)?\bget_inputs\b", re.MULTILINE)
-_STATES_INPUTS = re.compile(rb"""\binputs['"]?\s*:""")
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,15 @@ def _is_problem(path: Path) -> bool:
 
 
 def _is_spec(path: Path, model: Path) -> bool:
-    """One that is numbered or has a problem file counts even if it is broken. Any other needs `inputs`."""
+    """One that is numbered or has a problem file always counts. Any other needs `inputs`, or if unreadable a model."""
     if path.suffix not in _SPECS:
         return False
-    has_problem = model.is_file() and _is_problem(model)
-    return has_problem or _number(path) is not None or bool(_STATES_INPUTS.search(path.read_bytes()))
+    if _number(path) is not None or (model.is_file() and _is_problem(model)):
+        return True
+    try:
+        return "inputs" in read(path).value
+    except SpecError:
+        return model.is_file()
 
 
 def _solution(path: Path, folder: Path) -> Path:
