@@ -170,9 +170,9 @@ class Use(TorchFunctionMode):
         if self._strict:
             plain = name.removesuffix("_")
             known = self._composes or plain in self._translations
-            if args and known and (plain != name or (kwargs.get("inplace") and kinds.writes(name, kwargs))):
+            if kinds.writes(name, kwargs):
+                require(args and known and (plain != name or kwargs.get("inplace")), "it writes in place")
                 return self._in_place(TorchCall(name, func, args, kwargs), ran)
-            require(not kinds.writes(name, kwargs), "it writes in place")
             require(known, "no op computes it")
         if is_checkpointed():
             raise NoOp("it is in a checkpoint, which the backward pass repeats with torch")
