@@ -44,18 +44,17 @@ def _axes(call: TorchCall) -> list[int]:
     return sorted(axis % x.dim() for axis in dims) if x.dim() else []
 
 
-def _lie_across_memory(rows: Tensor) -> bool:
-    """And are many and short enough for a thread each."""
-    return rows.stride(-1) > 1 and 1 < rows.shape[-1] <= min(MAX_SERIAL_ROW, rows.shape[:-1].numel())
-
-
 def _as_rows(x: Tensor, axes: list[int]) -> tuple[Tensor, Schedule | None]:
-    """With these axes as its last one. Rows that lie across memory get a thread each, so that a warp's loads merge."""
+    """With these axes as its last one.
+
+    Many short rows that lie across memory also get a schedule: a thread each, so that a warp's loads merge.
+    """
     kept = [axis for axis in range(x.dim()) if axis not in axes]
     rows = x.permute([*kept, *axes])
     if len(axes) != 1:
         rows = made_dense(rows).view(*rows.shape[: len(kept)], -1)
-    return rows, {"rows": 128, "lanes": 1, "hold": False} if _lie_across_memory(rows) else None
+    thread_each = rows.stride(-1) > 1 and 1 < rows.shape[-1] <= min(MAX_SERIAL_ROW, rows.shape[:-1].numel())
+    return rows, {"rows": 128, "lanes": 1, "hold": False} if thread_each else None
 
 
 def _reduction(run: Run, call: TorchCall, result: Any) -> Any:
@@ -141,7 +140,7 @@ def _extreme(run: Run, call: TorchCall, result: Any) -> Any:
     require(not (with_values and is_recorded([x])), f"it needs a gradient, which {call.name} along an axis lacks")
     x, axes, greatest = x.detach(), _axes(call), "max" in call.name
     rows, schedule = _as_rows(x, axes)
-    if _lie_across_memory(rows) and is_dense(x) and x.dtype in FLOATS:  # One pass, where the fused kernel takes two.
+    if schedule and is_dense(x) and x.dtype in FLOATS:  # One pass, where the fused kernel takes two.
         found = extremes(x.view(x.shape[: axes[0]].numel(), rows.shape[-1], -1), greatest)
         return found if with_values else found[1]
     return fused(_first_extreme, rows, schedule=schedule, sign=1 if greatest else -1, with_values=with_values)
