@@ -70,11 +70,13 @@ def packed(x: torch.Tensor, width: int | None = None) -> torch.Tensor:
     return dense
 
 
-def dense_copy(dtype: str, tile: int, threads: int = 128) -> PrimFunc:
+def _byte_copy() -> PrimFunc:
+    threads = 128
+    tile = 2 * threads * ALIGNMENT
     count = T.dynamic("count", "int64")
 
     @T.prim_func
-    def copy(source: T.Tensor((count,), dtype), y: T.Tensor((count,), dtype)) -> None:
+    def copy(source: T.Tensor((count,), "int8"), y: T.Tensor((count,), "int8")) -> None:
         T.annotate_pass_configs(UNCHECKED)
         with T.Kernel(T.cast(T.ceildiv(count, tile), "int32"), threads=threads) as block:
             start = T.cast(block, "int64") * tile
@@ -93,7 +95,7 @@ def unpack(dense: torch.Tensor, x: torch.Tensor) -> None:
     """Writes a dense tensor into the view `x`, which has its shape."""
     if x.numel() and is_dense(x) and is_dense(dense):
         source, y = (tensor.view(-1).view(torch.int8) for tensor in (dense, x))
-        compile_once(dense_copy, "int8", 2 * 128 * ALIGNMENT)(source, y)
+        compile_once(_byte_copy)(source, y)
     else:
         _copy(x, dense, back=True)
 
