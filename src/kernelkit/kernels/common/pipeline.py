@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 
 from kernelkit.core.dtypes import ITEMSIZE
-from kernelkit.kernels.common.tiles import window
+from kernelkit.kernels.common.tiles import swap_if, window
 
 WARP = 32
 WARPGROUP = 128
@@ -89,10 +89,6 @@ def release(pipe: Pipeline, count: Any) -> None:
             T.mbarrier_arrive(pipe.empty[count % pipe.stages])
     elif lane < pipe.cluster_size:
         T.mbarrier_arrive(pipe.empty[count % pipe.stages], lane)
-
-
-def swap_if(swap: bool, i: Any, j: Any) -> tuple[Any, Any]:
-    return (j, i) if swap else (i, j)
 
 
 def warp_row() -> Any:

@@ -9,6 +9,10 @@ from kernelkit.core.errors import InputError
 UNROLLED_DEPTH = 8
 
 
+def swap_if(swap: bool, i: Any, j: Any) -> tuple[Any, Any]:
+    return (j, i) if swap else (i, j)
+
+
 def window(tensor: Any, corner: tuple[Any, ...], shape: Any) -> Any:
     """The tile of the last two axes that starts at `corner`."""
     *outer, row, column = corner

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.errors import InputError
 from kernelkit.core.integers import round_up
-from kernelkit.kernels.common.pipeline import TMA_ALIGNMENT, WARPGROUP, WGMMA_M, swap_if
+from kernelkit.kernels.common.pipeline import TMA_ALIGNMENT, WARPGROUP, WGMMA_M
 from kernelkit.kernels.common.sizes import Size, is_static
+from kernelkit.kernels.common.tiles import swap_if
 
 
 def aligned(extent: Size, dtype: str) -> Size:

@@ -10,8 +10,7 @@ from kernelkit.core.errors import InputError
 from kernelkit.core.integers import ceil_div
 from kernelkit.core.targets import Target
 from kernelkit.kernels.common import pipeline
-from kernelkit.kernels.common.pipeline import swap_if
-from kernelkit.kernels.common.tiles import register_layout, window
+from kernelkit.kernels.common.tiles import register_layout, swap_if, window
 from kernelkit.kernels.gemm.config import Config
 from kernelkit.kernels.gemm.cost import Pair, waves
 from kernelkit.kernels.gemm.mainloop import MainLoop

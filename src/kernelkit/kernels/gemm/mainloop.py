@@ -10,9 +10,9 @@ from tilelang.layout import make_swizzled_layout
 from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.integers import round_up
 from kernelkit.kernels.common import pipeline
-from kernelkit.kernels.common.pipeline import SWIZZLE_BYTES, WARPGROUP, Pipeline, swap_if
+from kernelkit.kernels.common.pipeline import SWIZZLE_BYTES, WARPGROUP, Pipeline
 from kernelkit.kernels.common.sizes import Size, in_register, is_static
-from kernelkit.kernels.common.tiles import window
+from kernelkit.kernels.common.tiles import swap_if, window
 from kernelkit.kernels.gemm.config import Config, Problem
 from kernelkit.kernels.gemm.epilogue import BoundHook
 from kernelkit.kernels.gemm.scheduler import Work

@@ -8,10 +8,9 @@ from tvm.tirx import PrimFunc
 
 from kernelkit.core.integers import ceil_div
 from kernelkit.core.targets import Target
-from kernelkit.kernels.common.pipeline import swap_if
 from kernelkit.kernels.common.signatures import with_inputs
 from kernelkit.kernels.common.sizes import Size, div, is_static, mod
-from kernelkit.kernels.common.tiles import multiply_float32, padded_layout, register_layout, window
+from kernelkit.kernels.common.tiles import multiply_float32, padded_layout, register_layout, swap_if, window
 from kernelkit.kernels.gemm.config import aligned
 from kernelkit.kernels.gemm.epilogue import AnyEpilogue, StepHook, as_epilogue, bind_hook
 from kernelkit.kernels.gemm.scheduler import grouped_tile

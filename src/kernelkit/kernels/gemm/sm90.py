@@ -15,9 +15,10 @@ from tvm.tirx import PrimFunc
 from kernelkit.compiler.program import compile
 from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.targets import Target
-from kernelkit.kernels.common.pipeline import MANUAL_SYNC, WARP, WARPGROUP, swap_if
+from kernelkit.kernels.common.pipeline import MANUAL_SYNC, WARP, WARPGROUP
 from kernelkit.kernels.common.signatures import TakesOptions, only, with_inputs
 from kernelkit.kernels.common.sizes import Size, is_static
+from kernelkit.kernels.common.tiles import swap_if
 from kernelkit.kernels.elementwise import transpose
 from kernelkit.kernels.gemm import cost, float32, heuristics, mainloop, portable, split_k, store
 from kernelkit.kernels.gemm.config import Config, Problem

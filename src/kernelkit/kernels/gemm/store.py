@@ -11,8 +11,9 @@ from tilelang.layout import make_quarter_bank_swizzled_layout, make_swizzled_lay
 from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.integers import ceil_div
 from kernelkit.kernels.common import pipeline
-from kernelkit.kernels.common.pipeline import SWIZZLE_BYTES, WARP, WARP_ROWS, WGMMA_M, swap_if
+from kernelkit.kernels.common.pipeline import SWIZZLE_BYTES, WARP, WARP_ROWS, WGMMA_M
 from kernelkit.kernels.common.sizes import is_static
+from kernelkit.kernels.common.tiles import swap_if
 from kernelkit.kernels.gemm.config import Config, Problem, aligned
 from kernelkit.kernels.gemm.cost import L2_LINE_BYTES
 from kernelkit.kernels.gemm.epilogue import Epilogue

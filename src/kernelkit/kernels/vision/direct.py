@@ -18,10 +18,10 @@ from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.integers import ceil_div
 from kernelkit.kernels.common.formats import as_stored, empty_in_format, in_order
 from kernelkit.kernels.common.indices import MAX_LENGTH, require_size
-from kernelkit.kernels.common.pipeline import swap_if
 from kernelkit.kernels.common.signatures import flat, with_inputs
 from kernelkit.kernels.common.sizes import Size, in_register
 from kernelkit.kernels.common.threads import PER_THREAD, as_words, vector_width, widened
+from kernelkit.kernels.common.tiles import swap_if
 from kernelkit.kernels.kernel import Schedule
 from kernelkit.kernels.vision.windows import Axis, locate, ravel, unravel
 

@@ -17,11 +17,10 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 from kernelkit.core.integers import ceil_div
 from kernelkit.core.targets import Target
 from kernelkit.kernels.common.formats import in_order
-from kernelkit.kernels.common.pipeline import swap_if
 from kernelkit.kernels.common.signatures import flat, parameter, with_inputs
 from kernelkit.kernels.common.sizes import Size, in_register
 from kernelkit.kernels.common.threads import vector_width
-from kernelkit.kernels.common.tiles import multiply_float32, padded_layout, register_layout
+from kernelkit.kernels.common.tiles import multiply_float32, padded_layout, register_layout, swap_if
 from kernelkit.kernels.gemm.epilogue import Epilogue
 from kernelkit.kernels.kernel import UNCHECKED, Schedule
 from kernelkit.kernels.vision.windows import Axis, all_of, locate, ravel, unravel

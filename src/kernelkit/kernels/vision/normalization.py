@@ -18,10 +18,11 @@ from kernelkit.core.integers import ceil_div, round_up
 from kernelkit.core.targets import Target
 from kernelkit.kernels.common.formats import dense_in_format, in_order
 from kernelkit.kernels.common.indices import require_size
-from kernelkit.kernels.common.pipeline import WARP, swap_if
+from kernelkit.kernels.common.pipeline import WARP
 from kernelkit.kernels.common.signatures import TakesOptions, parameter
 from kernelkit.kernels.common.sizes import Size
 from kernelkit.kernels.common.threads import vector_width
+from kernelkit.kernels.common.tiles import swap_if
 from kernelkit.kernels.kernel import Kernel, Schedule, replayable
 from kernelkit.kernels.rows.heuristics import MAX_CLUSTER
 from kernelkit.kernels.vision.moments import merge_moments

@@ -13,10 +13,11 @@ from kernelkit.core.dtypes import ITEMSIZE
 from kernelkit.core.errors import InputError
 from kernelkit.core.integers import ceil_div
 from kernelkit.kernels.common import cluster
-from kernelkit.kernels.common.pipeline import WARP, swap_if
+from kernelkit.kernels.common.pipeline import WARP
 from kernelkit.kernels.common.signatures import flat, only, with_inputs
 from kernelkit.kernels.common.sizes import in_register
 from kernelkit.kernels.common.threads import PER_THREAD, require_warps, vector_width, widened
+from kernelkit.kernels.common.tiles import swap_if
 from kernelkit.kernels.vision.moments import add_distances, merged, moments_of
 from kernelkit.kernels.vision.standardize import Norm, gather_affine, set_terms, store_normalized
 from kernelkit.kernels.vision.windows import unravel
