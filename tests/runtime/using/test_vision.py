@@ -77,6 +77,15 @@ def test_results_lie_as_torchs_do(call, op):
     assert y.is_contiguous() and list(used.table["op"]) == [op]
 
 
+@pytest.mark.parametrize("pool", ["max_pool2d", "max_pool3d", "avg_pool3d", "adaptive_avg_pool3d"])
+def test_a_pool_has_torchs_dtype_under_autocast(pool):
+    x = torch.randn(2, 4, 4, 6, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        with kk.use(strict=True):
+            found = getattr(functional, pool)(x, 2)
+        torch.testing.assert_close(found, getattr(functional, pool)(x, 2))
+
+
 def test_what_needs_a_gradient_stays_with_torch():
     layer, x = nn.Conv1d(2, 2, 1), torch.ones(1, 2, 3)
     with kk.use() as used:

@@ -11,6 +11,8 @@ from torch._prims_common import suggest_memory_format
 
 from kernelkit.kernels.common.copies import dense
 from kernelkit.kernels.common.formats import as_stored
+from kernelkit.runtime.autocast import FLOATS
+from kernelkit.runtime.using.fused_calls import converted
 from kernelkit.runtime.using.refusal import Run, require
 
 
@@ -31,6 +33,8 @@ def _in_torchs_format(y: Tensor, *given: Tensor) -> Tensor:
 def _of_rank(rank: int, run: Run, name: str, x: Tensor, *others: Any, **options: Any) -> Tensor:
     """torch also takes a sample with no batch axis."""
     require(x.dim() in (rank + 1, rank + 2), f"it takes {rank} spatial axes")
+    if rank == 3 and "pool" in name and x.is_cpu and x.dtype in FLOATS and torch.is_autocast_enabled("cpu"):
+        x = converted(x, torch.float32)  # Autocast widens these, but not the 2-D pools whose rule the op follows.
     if x.dim() == rank + 1:
         return dense(run(name, x[None], *others, **options))[0]
     return _in_torchs_format(run(name, x, *others, **options), x, *others[:1])
