@@ -79,6 +79,18 @@ def test_a_mean_has_a_gradient(dtype, device):
     torch.testing.assert_close(*(torch.autograd.grad(z, x, dy) for z in (y, x.mean((0, 2)))))
 
 
+@pytest.mark.parametrize("mode", ["reflect", "circular"])
+def test_padding_takes_values_from_the_tensor(mode, device):
+    x = X[None].to(device, copy=True).requires_grad_()
+    with kk.use(strict=True):
+        found = F.pad(x, (3, 1, 0, 4), mode)
+    wanted = F.pad(x, (3, 1, 0, 4), mode)
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, wanted.detach()) for y in (found, wanted)))
+    with pytest.raises(ValueError, match="no negative width"), kk.use(strict=True):
+        F.pad(x, (-1, 1, 0, 0), mode)
+
+
 def test_a_composed_call_follows_autocast(device):
     x = X.to(device, torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):

@@ -176,6 +176,25 @@ def _logical(run: Run, call: TorchCall, result: Tensor) -> Tensor:
     return fused(_any_or_all, rows, schedule=schedule, every=call.name == "all", dtype=result.dtype)
 
 
+def _padded_axis(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    size = x.shape[axis]
+    if mode == "reflect":
+        first, last = x.narrow(axis, 1, before).flip(axis), x.narrow(axis, size - 1 - after, after).flip(axis)
+    else:
+        first, last = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
+    return torch.cat([piece for piece in (first, x, last) if piece.numel()], axis)
+
+
+def _pad(run: Run, call: TorchCall, result: Tensor) -> Tensor:
+    x, widths, mode = (call.argument(*place) for place in enumerate(("input", "pad", "mode")))
+    if mode not in ("reflect", "circular"):
+        return call.fused()
+    require(min(widths) >= 0, f"{mode} padding takes no negative width")
+    for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        x = fused(_padded_axis, x, axis=-axis, before=before, after=after, mode=mode)
+    return x
+
+
 def _weights(scores: Tensor, *masks: Tensor, scale: float, causal: bool) -> Tensor:
     """A query with no key gets zeros."""
     scores = scores * scale
@@ -205,6 +224,7 @@ _COMPOSITIONS: dict[str, Callable[[Run, TorchCall, Any], Any]] = {
     **dict.fromkeys(("all", "any"), _logical),
     **dict.fromkeys(("cumprod", "cumsum"), _scan),
     "prod": _last_of_scan,
+    "pad": _pad,
     "embedding": indexing.embedding,
     "gather": indexing.gather,
     "getitem": indexing.getitem,
