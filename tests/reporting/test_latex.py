@@ -77,6 +77,10 @@ def test_a_real_tex_compiles_it(trial, tmp_path):
     assert done.returncode == 0, done.stdout
 
 
+def test_units_need_no_font_that_tex_may_have_only_as_a_bitmap(table):
+    assert r"Time (\ensuremath{\mu}s)" in kk.latex(table)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

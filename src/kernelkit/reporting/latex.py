@@ -25,13 +25,14 @@ UNITS = {"time_us": "Time (µs)", "gbps": "GB/s", "sol": "Share of the roofline 
 
 _SYMBOLS = {letter: "\\" + letter for letter in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "µ": r"\textmu{}",
-    "·": r"\textperiodcentered{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}", "–": r"\textendash{}",
-    "—": r"\textemdash{}",
-    "…": r"\dots{}", "°": r"\textdegree{}", "ß": r"\ss{}", "ø": r"\o{}", "Ø": r"\O{}", "æ": r"\ae{}", "ł": r"\l{}",
-    "‘": "`", "’": "'", "“": "``", "”": "''", "®": r"\textregistered{}", "™": r"\texttrademark{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}",
+    '"': r"\texttt{\char34}", "`": r"\`{}", "–": r"\textendash{}", "—": r"\textemdash{}",
+    "…": r"\dots{}", "ß": r"\ss{}", "ø": r"\o{}", "Ø": r"\O{}", "æ": r"\ae{}", "ł": r"\l{}",
+    "‘": "`", "’": "'", "“": "``", "”": "''", "®": "(R)", "™": r"\textsuperscript{TM}",
 }  # fmt: skip
+# LaTeX's text symbols, such as \textmu, come as Type 3 bitmaps unless cm-super is installed. Its math symbols never do.
 _MATH = {
+    "µ": r"\mu", "·": r"\cdot", "°": r"{}^\circ",
     "×": r"\times", "±": r"\pm", "−": "-", "≤": r"\leq", "≥": r"\geq", "≈": r"\approx", "≠": r"\neq", "→": r"\to",
     "←": r"\leftarrow", "∞": r"\infty", "√": r"\surd", "²": "{}^2", "³": "{}^3", "ς": r"\varsigma", "ο": "o",
 }  # fmt: skip
