@@ -93,3 +93,8 @@ def test_units_need_no_font_that_tex_may_have_only_as_a_bitmap(table):
 def test_bad_arguments_are_named(table, options, cause):
     with pytest.raises(InputError, match=cause):
         kk.latex(table, **options)
+
+
+def test_ops_with_a_dtype_each_share_a_row(trial):
+    table = tabulate([trial(20, op="linear"), trial(10, op="scaled", dtype="float8_e4m3fn")])
+    assert body(kk.latex(table, "N", "op")) == [r"4096 & 20.0 & \textbf{10.0} \\"]

@@ -96,6 +96,8 @@ def latex(
     if "tag" not in (*names, columns) and trials["tag"].nunique() > 1:
         stubs.append(trials["tag"])
     stubs = [*distinctions(trials, *stubs, across), *stubs]
+    if columns == "op" and "dtype" not in names and trials.groupby("op")["dtype"].nunique().max() == 1:
+        stubs = [stub for stub in stubs if stub.name != "dtype"]  # Or an FP8 op would not stand beside its rival.
     stubs, across = [_headed(stub[trials.index], trials) for stub in stubs], across[trials.index]
 
     factor, unit = flop_unit(trials) if value == "tflops" else (100 if value == "sol" else 1, UNITS.get(value, value))
