@@ -125,3 +125,8 @@ def test_a_disk_that_fills_under_the_workbook_is_one_message(report, tmp_path, r
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert written.files[3].read_bytes() == before
+
+
+def test_the_latex_names_cases_as_the_figures_do(report, result):
+    rows = [result(1, n=n, case_id=f"add/float32/N={n}/0123abcd", flags="estimated flop;estimated x") for n in (1, 2)]
+    assert re.search(r"\nN=2 & mine & ok & .* & estimated \\", texts(report(rows))[2])

@@ -11,12 +11,14 @@ import pandas as pd
 from kernelkit.core.paths import write_atomically
 from kernelkit.reporting.figures.canvas import number
 from kernelkit.reporting.latex import escape as latex_escape
+from kernelkit.reporting.names import case_names, shortened
+from kernelkit.reporting.outcomes import RESOURCES
 from kernelkit.reporting.report.figures import Drawing
 from kernelkit.reporting.report.summary import Summary, heading
 
 PAGE_ROWS = 1000
 PAPER_TABLES = ["Overall", "By family", "By op", "Cases"]
-PAPER_OMITS = ["ceiling", "speedup_low", "speedup_high", "outcome", "schedule"]
+PAPER_OMITS = ["ceiling", "speedup_low", "speedup_high", "outcome", "schedule", *RESOURCES]
 
 
 def write_documents(summary: Summary, figures: dict[str, list[Drawing]], out: Path) -> list[Path]:
@@ -71,13 +73,29 @@ def _markdown(summary: Summary) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def _for_paper(table: pd.DataFrame) -> pd.DataFrame:
+    """Narrow enough for a landscape page: cases and ops are named as in the figures, and flags by their first word."""
+    table = table.drop(columns=PAPER_OMITS, errors="ignore")
+    if "case_id" in table:
+        table["case_id"] = shortened(list(table["case_id"].map(case_names(table["case_id"]))))
+    if "op" in table:
+        table["op"] = shortened(list(table["op"]))
+    if "flags" in table:
+        table["flags"] = [", ".join(dict.fromkeys(re.findall(r"(?:^|;)\s*(\w+)", text))) for text in table["flags"]]
+    return table
+
+
 def _latex(summary: Summary) -> str:
     lines = [r"% Needs \usepackage{booktabs,longtable}."]
     for section in summary.sections:
         for name in filter(section.tables.__contains__, PAPER_TABLES):
-            numeric, rows = _grid(section.tables[name].drop(columns=PAPER_OMITS, errors="ignore"))
+            numeric, rows = _grid(_for_paper(section.tables[name]))
             head, *body = (" & ".join(map(latex_escape, row)) + r" \\" for row in rows)
-            lines += ["", r"\begin{longtable}{" + "".join("r" if right else "l" for right in numeric) + "}"]
+            lines += [
+                "",
+                r"{\footnotesize",
+                r"\begin{longtable}{" + "".join("r" if right else "l" for right in numeric) + "}",
+            ]
             lines += [
                 rf"\caption{{{name}: {latex_escape(section.title)}}} \\",
                 r"\toprule",
@@ -85,5 +103,5 @@ def _latex(summary: Summary) -> str:
                 r"\midrule",
                 r"\endhead",
             ]
-            lines += [*body, r"\bottomrule", r"\end{longtable}"]
+            lines += [*body, r"\bottomrule", r"\end{longtable}}"]
     return "\n".join(lines) + "\n"
