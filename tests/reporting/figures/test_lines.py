@@ -109,3 +109,8 @@ def test_markers_that_would_pile_up_become_named_bars(trial):
     assert names(plot(tags, "N", kind="line")) == ["4096"]
     shapes = tabulate(trial(dims={"M": m, "N": 8}) for m in (64, 32, 16, 8, 4, 2, 1))
     assert names(plot(shapes, "N")) == [f"N=8, M={2**m}" for m in range(7)]
+
+
+def test_at_a_tie_neither_line_hides_the_other(trial):
+    ours, theirs, _ = plot(tabulate([trial(tag="torch"), trial()]), "N").axes[0].lines
+    assert ours.get_zorder() > theirs.get_zorder() and ours.get_markersize() < theirs.get_markersize()

@@ -197,10 +197,12 @@ def _draw_together(chart: _Chart, panel: Panel, title: str, note: str) -> Figure
 
 def _lines(ax: Axes, points: pd.DataFrame, looks: Looks, strokes: Looks) -> dict[str, Artist]:
     entries: dict[str, Artist] = {}
-    for tag, look in looks.items():
+    for at, (tag, look) in enumerate(looks.items()):
         for variant, line in points[points["tag"] == tag].groupby("variant", sort=False):
             name = ", ".join(filter(None, [tag, str(variant)]))
             style: dict[str, Any] = look | strokes[str(variant)] | {"label": plain(name)}
+            # The candidates come first, and lie on top. At a tie, the larger markers of the others show around them.
+            style |= {"zorder": 2 + 1 / (2 + at), "markersize": style["markersize"] * (1.3 if at else 1)}
             if line["x"].isna().all():
                 entries[name] = ax.axhline(line["y"].iloc[0], markevery=[1], clip_on=False, **style)
             else:
