@@ -41,3 +41,10 @@ def test_a_value_covers_no_bar_of_its_neighbours(trial):
 def test_tags_may_be_categories(trial):
     table = tabulate([trial(10), trial(20, "torch")]).astype({"tag": "category", "status": "category"})
     assert bars(kk.plot(table, "case", "time_us")) == {"kernelkit": [10], "torch": [20]}
+
+
+def test_bars_against_a_size_show_each_ones_roof(trial):
+    table = tabulate(trial(dims={"N": n}, flop=flop) for n, flop in ((1, 1e10), (2, 1e11)))
+    ax = kk.plot(table, "N", kind="bar").axes[0]
+    assert [line[0, 1] for line in ax.collections[0].get_segments()] == pytest.approx([320, 800])
+    assert [text.get_text() for text in ax.get_legend().texts] == ["kernelkit", "measured roof"]

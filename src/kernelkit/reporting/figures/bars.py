@@ -14,16 +14,18 @@ from matplotlib.ticker import PercentFormatter
 
 from kernelkit.reporting.figures.canvas import GREY, INK, TINY, dress, name_ticks, number, plain, points_of, width, wrap
 from kernelkit.reporting.figures.layout import Panel, Size, open_panel, parse_size
-from kernelkit.reporting.figures.rows import TITLES, heading, interval, measure
+from kernelkit.reporting.figures.rows import TITLES, heading, interval, measure, roof_name, roof_of
 from kernelkit.reporting.figures.styles import hatch, styles
 from kernelkit.reporting.names import shortened
-from kernelkit.reporting.series import SETTING, by_merit, by_numbers, level_name, levels, spelled, variants
+from kernelkit.reporting.series import SETTING, by_merit, by_numbers, level_name, levels, sizes_of, spelled, variants
 
 GROUPS = ("op", "family", "dtype", "tag", *SETTING)
 """By these, a bar may stand for several cases."""
 DOT: dict[str, Any] = {"ls": "none", "marker": "o", "ms": 2.6, "mfc": "white", "mew": 0.6}
 FEW_VARIANTS = 4
 """More than these cannot be told apart by shades or dashes."""
+FAR_ROOF = 8
+"""A roof this many times above every bar would flatten them all, and is left out."""
 LOG_SPREAD = 30
 """Times or speedups that differ by more than this factor get a logarithmic axis."""
 
@@ -57,6 +59,7 @@ def draw_bars(
 
     entries: dict[str, Artist] = {}
     ends: list[tuple[float, float, str]] = []
+    roofs: dict[float, float] = {}
     variant_names = list(cases["variant"].unique())
     for at, ((tag, variant), own) in enumerate(series):
         shade = 1 - 0.7 * variant_names.index(variant) / len(variant_names)
@@ -67,6 +70,10 @@ def draw_bars(
             entries[name] = Patch(**style)
         offset = 0.8 * ((at % slots + 0.5) / slots - 0.5)
         ends += _bars(ax, own.assign(place=own["group"] + offset), upright, 0.8 / slots, style | {"label": name}, y)
+        roofs |= dict(zip(own["group"] + offset, own["roof"], strict=True))
+    if roofs := {place: roof for place, roof in roofs.items() if roof > 0}:
+        sides = np.add.outer([-0.4 / slots, 0.4 / slots], list(roofs))
+        entries[roof_name(rows)] = (ax.hlines if upright else ax.vlines)(list(roofs.values()), *sides, color=INK, lw=1)
     if y in ("speedup", "sol"):
         line = (ax.axhline if upright else ax.axvline)(1, color=GREY, linewidth=0.9, linestyle="--", zorder=0.9)
         entries["the roofline" if y == "sol" else "the baseline"] = line
@@ -83,22 +90,25 @@ def draw_bars(
     along = ax.yaxis if upright else ax.xaxis
     if y == "sol":
         along.set_major_formatter(PercentFormatter(1, decimals=0))
-    reach = max([end for _, end, _ in ends] + [1 if y in ("speedup", "sol") else 0]) or 1
+    reach = max([*(end for _, end, _ in ends), *roofs.values(), 1 if y in ("speedup", "sol") else 0]) or 1
     limit = ax.set_ylim if upright else ax.set_xlim
     limit(min(least, 1 if y == "speedup" else least) / 2 if log else min(0, least), 1.2 * reach)
     title = heading(rows, panel.cramped) if title is None else title
     panel.arrange(title, entries, "; ".join(filter(None, notes)))
-    _write_ends(ax, ends, upright, 0.8 / slots, reach)
+    _write_ends(ax, ends, roofs, upright, 0.8 / slots, reach)
     panel.refit()
     return panel.figure
 
 
 def _cases(rows: pd.DataFrame, x: pd.Series, y: str, factor: float) -> pd.DataFrame:
-    """The best trial of each case in each bar, or its failure."""
+    """The best trial of each case in each bar, or its failure. Against a size, a rate has its roof."""
     rows = rows[x[rows.index].notna()]
     variant = variants(rows, x, rows["case_id"]) if x.name in GROUPS else variants(rows, x)
     low, high = interval(rows, y)
-    cases = pd.DataFrame({"value": rows[y], "low": low, "high": high}).where(rows["status"] == "ok") * factor
+    cases = pd.DataFrame({"value": rows[y], "low": low, "high": high, "roof": roof_of(rows, y)})
+    cases = cases.where(rows["status"] == "ok") * factor
+    if x.name not in sizes_of(rows) or not cases["roof"].max() < FAR_ROOF * cases["value"].max():
+        cases["roof"] = np.nan
     cases = cases.assign(tag=rows["tag"], variant=variant, case=rows["case_id"], status=rows["status"], x=x)
     return cases.loc[by_merit(rows).index].drop_duplicates(["tag", "variant", "case", "x"]).sort_index()
 
@@ -154,7 +164,9 @@ def listed(panel: Panel, names: Sequence[str]) -> tuple[list[str], float]:
     return texts, panel.text_size * (1.2 * max(text.count("\n") for text in texts) + 1.15)
 
 
-def _write_ends(ax: Axes, ends: list[tuple[float, float, str]], upright: bool, share: float, reach: float) -> None:
+def _write_ends(
+    ax: Axes, ends: list[tuple[float, float, str]], roofs: dict[float, float], upright: bool, share: float, reach: float
+) -> None:
     """Makes room for the texts. `share` is a bar's thickness, where groups are 1 apart."""
     order = slice(None, None, 1 if upright else -1)
     breadth, length = points_of(ax)[order]
@@ -168,9 +180,12 @@ def _write_ends(ax: Axes, ends: list[tuple[float, float, str]], upright: bool, s
                 ax.plot(*[place, end][order], "x", color=INK, ms=3, clip_on=False)
         return
     turned = upright and max(width(text, TINY) for _, _, text in ends) > thickness
-    foot, top, *tips = scale.transform(np.array([start, reach, *(end for _, end, _ in ends)]))
-    for (place, end, text), tip in zip(ends, tips, strict=True):
+    foot, top = scale.transform(np.array([start, reach]))
+    for place, end, text in ends:
         needs = TINY if upright and not turned else width(text, TINY)
+        if 0 < roofs.get(place, end) - end < 1.25 * reach * (needs + 3) / length:  # It would be written over the roof.
+            end = roofs[place]
+        (tip,) = scale.transform(np.array([end]))
         top = max(top, foot + (tip - foot) / max(1 - (needs + 5) / length, 0.3))
         spot, offset = ((place, end), (0.0, 2.5)) if upright else ((end, place), (2.5, 0.0))
         align: Any = {"ha": "center", "va": "bottom"} if upright else {"ha": "left", "va": "center_baseline"}

@@ -39,7 +39,17 @@ from kernelkit.reporting.figures.layout import (
     require_options,
     suptitle,
 )
-from kernelkit.reporting.figures.rows import FEW_CASES, TITLES, heading, interval, measure, prepare, remarks
+from kernelkit.reporting.figures.rows import (
+    FEW_CASES,
+    TITLES,
+    heading,
+    interval,
+    measure,
+    prepare,
+    remarks,
+    roof_name,
+    roof_of,
+)
 from kernelkit.reporting.figures.styles import DASHES, FILLS, Looks, styles
 from kernelkit.reporting.series import by_numbers, fields, last_runs, require_measure, variables, variants
 from kernelkit.reporting.table import dates, ranked
@@ -117,8 +127,7 @@ def _points(rows: pd.DataFrame, values: pd.Series, y: str) -> pd.DataFrame:
     level = (rows["role"] == "baseline") & (values.name in fields(rows["schedule"]))
     rows = rows[values[rows.index].notna() | level]
     low, high = interval(rows, y)
-    roof = rows[y] / rows["sol"] if y in ("tflops", "gbps") else np.nan
-    points = pd.DataFrame({"y": rows[y], "low": low, "high": high, "roof": roof}) * measure(rows, y)[0]
+    points = pd.DataFrame({"y": rows[y], "low": low, "high": high, "roof": roof_of(rows, y)}) * measure(rows, y)[0]
     points = points.assign(x=values, tag=rows["tag"], case=rows["case_id"], ceiling=rows["ceiling"])
     points = points.assign(variant=variants(rows, values))
     return points.drop_duplicates(["tag", "variant", "case", "x"]).sort_values("x")
@@ -233,8 +242,7 @@ def _roofs(ax: Axes, points: pd.DataFrame, dashes: dict[str, Any]) -> dict[str, 
             heights.setdefault(at, []).append(level)
         style = {"color": INK, "lw": 1, "ls": dashes[str(variant)], "marker": "_" if len(roof) == 1 else "", "ms": 14}
         drawn += ax.plot(roof.index, roof.to_numpy(), zorder=1.8, label="roof", **style)
-    name = f"{'/'.join(sorted(set(points['ceiling']) - {''}))} roof".strip()
-    return {name: drawn[0]} if drawn else {}
+    return {roof_name(points): drawn[0]} if drawn else {}
 
 
 def _scale(ax: Axes, room: float, chart: _Chart) -> tuple[pd.DataFrame, str]:

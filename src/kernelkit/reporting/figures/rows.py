@@ -144,3 +144,12 @@ def interval(rows: pd.DataFrame, y: str) -> tuple[pd.Series, pd.Series]:
         return rows[y] * rows["time_us"] / rows["time_high_us"], rows[y] * rows["time_us"] / rows["time_low_us"]
     low, high = {"time_us": ("time_low_us", "time_high_us"), "speedup": ("speedup_low", "speedup_high")}.get(y, (y, y))
     return rows[low], rows[high]
+
+
+def roof_of(rows: pd.DataFrame, y: str) -> pd.Series:
+    """The most that the roofline allows each row, where the column is a rate."""
+    return rows[y] / rows["sol"] if y in ("tflops", "gbps") else pd.Series(float("nan"), rows.index)
+
+
+def roof_name(rows: pd.DataFrame) -> str:
+    return f"{'/'.join(sorted(set(rows['ceiling']) - {''}))} roof".strip()
