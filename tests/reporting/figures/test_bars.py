@@ -48,3 +48,10 @@ def test_bars_against_a_size_show_each_ones_roof(trial):
     ax = kk.plot(table, "N", kind="bar").axes[0]
     assert [line[0, 1] for line in ax.collections[0].get_segments()] == pytest.approx([320, 800])
     assert [text.get_text() for text in ax.get_legend().texts] == ["kernelkit", "measured roof"]
+
+
+def test_baselines_get_bars_of_speedup_only_if_the_cases_have_several(trial):
+    rows = [trial(tag=tag, op=op) for op in "abc" for tag in ("kernelkit", "torch")]
+    table = tabulate([*rows, trial(100, "torch.compile", "a", role="baseline")])
+    assert list(bars(kk.plot(table, "op", "speedup"))) == ["kernelkit"]
+    assert list(bars(kk.plot(table.query("op == 'a'"), "op", "speedup"))) == ["kernelkit", "torch", "torch.compile"]

@@ -35,8 +35,9 @@ def draw_bars(
 ) -> Figure:
     looks, (factor, label) = styles(rows), measure(rows, y)
     baselines = rows["role"] == "baseline"
-    if y == "speedup" and not baselines.all() and rows.loc[baselines, "tag"].nunique() == 1 and x.name != "tag":
-        rows = rows[~baselines]  # It is the line at 1.
+    lone = rows[baselines].groupby("case_id")["tag"].nunique() == 1
+    if y == "speedup" and not baselines.all() and lone.mean() > 0.5 and x.name != "tag":
+        rows = rows[~baselines]  # A case's only baseline is the line at 1.
     cases = _cases(rows, x, y, factor)
     if cases["variant"].nunique() > FEW_VARIANTS:  # They are named on the axis.
         x = (spelled(x[cases.index]) + (", " + cases["variant"]).str.removesuffix(", ")).rename("case")
