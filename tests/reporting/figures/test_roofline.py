@@ -3,6 +3,7 @@ import itertools
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -14,7 +15,7 @@ from matplotlib.text import Text
 from kernelkit.core.errors import InputError
 from kernelkit.reporting.figures import roofline, save
 from kernelkit.reporting.table import best, tabulate
-from kernelkit.reporting.tablefile import write_csv
+from kernelkit.reporting.tablefile import read_table, write_csv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -183,3 +184,8 @@ def test_rivals_are_told_apart_by_shape_and_by_name(trial):
     legend = figure.axes[0].get_legend()
     shapes = {text.get_text(): line.get_marker() for text, line in zip(legend.texts, legend.get_lines(), strict=True)}
     assert shapes["mine, best"] != shapes["triton, best"]
+
+
+def test_the_winners_speed_is_written_in_one_column_too():
+    table = read_table(Path(__file__).parents[3] / "figures/matmul-sweep.csv")
+    assert any(text.get_text().startswith("best:") for text in roofline(table, size=3.3).axes[0].texts)

@@ -265,9 +265,10 @@ def _name_points(labels: Labels, rows: pd.DataFrame, x: pd.Series, y: pd.Series)
         for at, row in ours.head(1).iterrows():
             speed = f"{plain(row['tag']) if len(ours) > 1 or rows['best'].all() else 'best'}: {_speed(ours.head(1))}"
             share = f"\n{row['sol']:.1%} of {plain(row['ceiling'])} roof" if row["sol"] > 0 else ""
-            for text in (speed + share, speed):
-                if labels.place(text, [(x[at], y[at])], gap=8) or labels.name(text, [(x[at], y[at])], crowded=True):
-                    break
+            # With a leader if there is room, since the other trials stand right above and below.
+            point = [(x[at], y[at])]
+            if not any(labels.name(text, point, crowded=True) for text in (speed + share, speed)):
+                labels.place(speed.replace(": ", ":\n"), point, gap=8)
         return
     ours = ours.sort_values("sol")
     names = short_names(ours).to_numpy()
