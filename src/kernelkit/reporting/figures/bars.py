@@ -108,7 +108,7 @@ def _cases(rows: pd.DataFrame, x: pd.Series, y: str, factor: float) -> pd.DataFr
     low, high = interval(rows, y)
     cases = pd.DataFrame({"value": rows[y], "low": low, "high": high, "roof": roof_of(rows, y)})
     cases = cases.where(rows["status"] == "ok") * factor
-    if x.name not in sizes_of(rows) or not cases["roof"].max() < FAR_ROOF * cases["value"].max():
+    if x.name not in sizes_of(rows) or x.nunique() < 2 or not cases["roof"].max() < FAR_ROOF * cases["value"].max():
         cases["roof"] = np.nan
     cases = cases.assign(tag=rows["tag"], variant=variant, case=rows["case_id"], status=rows["status"], x=x)
     return cases.loc[by_merit(rows).index].drop_duplicates(["tag", "variant", "case", "x"]).sort_index()
