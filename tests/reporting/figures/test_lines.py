@@ -72,7 +72,7 @@ def test_of_two_runs_the_last_is_drawn_and_the_figure_says_so(trial, run):
 
 
 def test_many_series_get_a_legend_of_tags_and_variants(trial):
-    rows = [trial(tag=tag, dims={"B": b, "N": n}) for tag in "xyz" for b in (1, 2, 4) for n in (1, 2)]
+    rows = [trial(tag=tag, dims={"B": b, "N": n}) for tag in "xyz" for b in (2, 4, 1) for n in (1, 2)]
     ax = plot(tabulate(rows), "N", "time_us").axes[0]
     key = {text.get_text(): line for text, line in zip(ax.get_legend().texts, ax.get_legend().get_lines(), strict=True)}
     assert list(key) == ["x", "y", "z", "B=1", "B=2", "B=4"] and len(ax.lines) == 9

@@ -187,7 +187,7 @@ def _draw_together(chart: _Chart, panel: Panel, title: str, note: str) -> Figure
     ax = panel.ax
     points, log = _scale(ax, panel.size[0] - 60, chart)
     # A tag has its colour and marker, so its series differ in their dashes and in how the marker is filled.
-    names = points["variant"].unique()
+    names = sorted(points["variant"].unique(), key=by_numbers)
     countless = len(names) > MOST_VARIANTS  # No reader could match so many with a legend.
     order = {name: 0 if countless else at for at, name in enumerate(names)}
     dashes = {name: DASHES[(at + at // len(FILLS)) % len(DASHES)] for name, at in order.items()}
