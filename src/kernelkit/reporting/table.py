@@ -111,7 +111,7 @@ def require_results(table: Any, needed: Iterable[str] = REQUIRED) -> None:
 
 
 def best(table: pd.DataFrame, across: bool = False, *, by: str = "time_us") -> pd.DataFrame:
-    """The winning row of each case and tag, with devices and modes kept apart. Finalists go before screened rows.
+    """The winning row of each case and tag, with devices and modes kept apart. A finalist beats any other row.
 
     With `across`, the rows of each kernel's one schedule that loses least over all the cases. Their column `loss`
     is 0.05 where it takes 5% longer than that case's winner. `by` is the column whose least value wins, such as
