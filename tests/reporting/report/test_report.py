@@ -129,4 +129,6 @@ def test_a_disk_that_fills_under_the_workbook_is_one_message(report, tmp_path, r
 
 def test_the_latex_names_cases_as_the_figures_do(report, result):
     rows = [result(1, n=n, case_id=f"add/float32/N={n}/0123abcd", flags="estimated flop;estimated x") for n in (1, 2)]
-    assert re.search(r"\nN=2 & mine & ok & .* & estimated \\", texts(report(rows))[2])
+    latex = texts(report(rows))[2]
+    assert re.search(r"caption.Cases: add .* float32", latex)
+    assert re.search(r"\nN=2 & mine & ok & .* & estimated \\", latex)

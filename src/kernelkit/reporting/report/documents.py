@@ -11,7 +11,7 @@ import pandas as pd
 from kernelkit.core.paths import write_atomically
 from kernelkit.reporting.figures.canvas import number
 from kernelkit.reporting.latex import escape as latex_escape
-from kernelkit.reporting.names import case_names, shortened
+from kernelkit.reporting.names import case_names, case_title, shortened
 from kernelkit.reporting.outcomes import RESOURCES
 from kernelkit.reporting.report.figures import Drawing
 from kernelkit.reporting.report.summary import Summary, heading
@@ -88,6 +88,7 @@ def _for_paper(table: pd.DataFrame) -> pd.DataFrame:
 def _latex(summary: Summary) -> str:
     lines = [r"% Needs \usepackage{booktabs,longtable}."]
     for section in summary.sections:
+        subject = latex_escape(f"{case_title(section.rows['case_id'])} · {section.title}")
         for name in filter(section.tables.__contains__, PAPER_TABLES):
             numeric, rows = _grid(_for_paper(section.tables[name]))
             head, *body = (" & ".join(map(latex_escape, row)) + r" \\" for row in rows)
@@ -97,7 +98,7 @@ def _latex(summary: Summary) -> str:
                 r"\begin{longtable}{" + "".join("r" if right else "l" for right in numeric) + "}",
             ]
             lines += [
-                rf"\caption{{{name}: {latex_escape(section.title)}}} \\",
+                rf"\caption{{{name}: {subject}}} \\",
                 r"\toprule",
                 head,
                 r"\midrule",
