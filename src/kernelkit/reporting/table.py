@@ -30,6 +30,7 @@ COLUMNS: dict[str, type] = {
 REQUIRED = ("case_id", "tag", "status", "time_us")
 # Times are compared only between rows that agree in all of these.
 COMPARABLE = ["case_id", "device", "mode", "cache"]
+_TEXT = pd.Series([""]).astype(str).dtype
 
 
 def conform(table: pd.DataFrame) -> pd.DataFrame:
@@ -37,11 +38,19 @@ def conform(table: pd.DataFrame) -> pd.DataFrame:
     table = table.reindex(columns=list(dict.fromkeys([*COLUMNS, *table.columns])))
     for name, kind in COLUMNS.items():
         column = table[name]
+        if _is_kind(column, kind):  # Asking costs a tenth of converting, which a live plot would feel.
+            continue
         if kind is str:
             table[name] = (column.astype(object).where(column.notna(), "") if column.hasnans else column).astype(str)
         else:
             table[name] = column.isin([True]) if kind is bool else _numbers(column)
     return table
+
+
+def _is_kind(column: pd.Series, kind: type) -> bool:
+    if kind is not str:
+        return bool(column.dtype == kind)
+    return column.dtype == _TEXT and pd.api.types.is_string_dtype(column) and not column.hasnans
 
 
 def _numbers(column: pd.Series) -> pd.Series:

@@ -24,7 +24,7 @@ from kernelkit.core.schedules import as_schedule, canonical
 from kernelkit.reporting.figures import roofline, save
 from kernelkit.reporting.figures.canvas import number
 from kernelkit.reporting.names import case_title
-from kernelkit.reporting.table import best, tabulate
+from kernelkit.reporting.table import best, ranked, tabulate
 from kernelkit.reporting.tablefile import write_csv
 from kernelkit.spec.cases import Case
 from kernelkit.tuning.sweeping.search import Schedule
@@ -196,6 +196,7 @@ class Explorer:
         self._view.case_heading.value = texts.heading("Case", case_title([case.id]))
         self._view.knob_map.open(self._by_text, self._set)
         self._shown: tuple[pd.DataFrame | None, str] = None, ""
+        self._winner: list[dict[str, Any]] | None = None
         self._say("")
         self._load(schedule)
         self._update_stills()
@@ -295,16 +296,19 @@ class Explorer:
 
     def _list_trials(self, table: pd.DataFrame) -> None:
         rows = table[table["role"] == "candidate"]
-        won = best(rows)
-        listed = pd.concat([won, rows.drop(won.index).sort_values("time_us", kind="stable")])
-        self._set(self._view.trials, options=[(texts.line(row), row["schedule"]) for row in listed.to_dict("records")])
+        won = ranked(rows[rows["status"] == "ok"])[:1]
+        listed = pd.concat([won, rows.drop(won.index).sort_values("time_us", kind="stable")]).to_dict("records")
+        self._set(self._view.trials, options=[(texts.line(row), row["schedule"]) for row in listed])
         self._view.baselines.value = texts.failed_baselines(table[table["role"] == "baseline"])
-        self._write_winner()
+        winner = [{name: row[name] for name in ("schedule", "time_us", "device")} for row in listed[: len(won)]]
+        if winner != self._winner:
+            self._winner = winner
+            self._write_winner()
 
     def _write_winner(self, _: Any = None) -> None:
         with self._lock:
-            o, code, rows = self._options, "", self._rows()
-            for row in best(rows[rows["role"] == "candidate"]).to_dict("records"):
+            o, code = self._options, ""
+            for row in self._winner or []:
                 comment = f"{self.case.id}: {number(row['time_us'])} µs on {row['device']}"
                 keywords = {name: value for name in ("bind", "fixed", "zeroed") if (value := getattr(o, name))}
                 keywords = ({} if o.kernel is None else {"kernel": o.kernel}) | keywords

@@ -83,7 +83,7 @@ def error_map(failed: Verdict | None) -> str:
 
 
 def failed_baselines(rows: pd.DataFrame) -> str:
-    failed = rows[rows["status"] != "ok"].itertuples()
+    failed = rows.loc[rows["status"] != "ok", ["tag", "status", "reason"]].itertuples()
     return "<br>".join(quiet(f"The baseline {row.tag} has no time ({row.status}): {row.reason}") for row in failed)
 
 

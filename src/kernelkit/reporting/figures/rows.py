@@ -7,7 +7,7 @@ import pandas as pd
 from kernelkit.reporting.figures.canvas import plain, prefixed
 from kernelkit.reporting.names import case_names, case_title, shortened
 from kernelkit.reporting.series import SETTING
-from kernelkit.reporting.table import COLUMNS, COMPARABLE, conform, ranked, require_results, tabulate
+from kernelkit.reporting.table import COMPARABLE, conform, ranked, require_results, tabulate
 
 FEW_CASES = 24
 TITLES = {
@@ -39,24 +39,11 @@ def prepare(table: pd.DataFrame) -> pd.DataFrame:
     if {"gain_us", "case", "kind"} <= set(getattr(table, "columns", ())):
         table = _from_profile(table)
     require_results(table)
-    rows = table.reset_index(drop=True)
-    if not _conforms(rows):
-        rows = conform(rows)
+    rows = conform(table.reset_index(drop=True))
     if (rows["cache"] == "").any():
         usual = rows.groupby(["device", "mode"])["cache"].transform("max")
         rows["cache"] = rows["cache"].mask((rows["cache"] == "") & (rows["status"] != "ok"), usual)
     return rows
-
-
-def _conforms(rows: pd.DataFrame) -> bool:
-    """Asking costs a tenth of conforming, which a live plot would feel."""
-    if not COLUMNS.keys() <= set(rows):
-        return False
-    return all(_is_text(rows[name]) if kind is str else rows[name].dtype == kind for name, kind in COLUMNS.items())
-
-
-def _is_text(column: pd.Series) -> bool:
-    return pd.api.types.is_string_dtype(column) and column.dtype != "category" and not column.hasnans
 
 
 def settings(rows: pd.DataFrame) -> list[pd.DataFrame]:
