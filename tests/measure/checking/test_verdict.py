@@ -175,6 +175,16 @@ def test_what_would_settle_a_failure_is_suggested():
         reason(torch.neg, kk.case(lambda x, eps: x + eps, x))
 
 
+def test_a_verdict_says_when_pytorch_is_as_far_off():
+    def cancelling(x):
+        return (x + 1e4) - 1e4
+
+    case = kk.case(cancelling, torch.randn(4, 64))
+    assert kk.check(torch.clone, case, device="cpu")
+    assert "PyTorch's own result is about as far" in kk.check(cancelling, case, device="cpu").reason
+    assert "PyTorch" not in kk.check(torch.neg, case, device="cpu").reason
+
+
 def test_a_cases_options_reach_an_op_and_a_function_that_needs_them(device):
     def scaled(values, alpha):
         return alpha * values

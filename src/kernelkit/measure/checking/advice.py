@@ -15,6 +15,10 @@ ZEROED = (
     "or use torch.zeros where your own code allocates them"
 )
 COMPARE = "if several results are right, say what must agree with kk.case(..., compare=)"
+TORCH_TOO = (
+    "PyTorch's own result is about as far from the float64 truth, so the cause is likely a formula that loses digits "
+    "on these inputs; to accept that, pass rtol= and atol="
+)
 OPTIONS = "a check passes only a case's tensors and options; bind other values, or add them to kk.case(..., options=)"
 
 

@@ -276,6 +276,17 @@ class Checker:
         value, truth = as_real(output)[place].item(), expected.truth[place].item()
         return largest, Element(index, place, value, truth, allowed, self._name(index))
 
+    def _torch_errs_as_much(self, trial: Trial, worst: Element, ratio: float) -> bool:
+        """Only a hint, so it may not cost the verdict. A misplaced NaN of PyTorch's explains no error elsewhere."""
+        expected = trial.expected[worst.output]
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), pinned(self.device):
+            native = (trial.natives or self._natives((*trial.inputs, *self.weights)))[worst.output]
+            own, _ = expected.worst(native)
+            if math.isinf(own):
+                own = float(expected.at(worst.index).ratios(as_real(native)[worst.index]))
+            return own > 1 and ratio <= 2 * own
+        return False
+
     def _compare(self, outputs: Tensors, trial: Trial) -> Verdict:
         found = [self._worst(index, y, trial.expected[index]) for index, y in enumerate(outputs) if y.numel()]
         if not found:
@@ -298,8 +309,10 @@ class Checker:
             cause += f" (that is the input {name}, which the reference overwrites)"
         words = patterns.describe(wrong, as_real(output), expected.truth)
         failures = [(as_real(outputs[e.output]), trial.expected[e.output].truth, r) for r, e in found if r > 1]
-        words.append(
-            advice.on_errors(self.case, self.reference.native, trial.name, failures, len(found) > len(failures))
-        )
+        if self._torch_errs_as_much(trial, worst, ratio):
+            words.append(advice.TORCH_TOO)
+        else:
+            some_passed = len(found) > len(failures)
+            words.append(advice.on_errors(self.case, self.reference.native, trial.name, failures, some_passed))
         details = {"error_ratio": ratio, "worst": worst, "error_map": pooled, "map_shape": shape}
         return self._fail(trial, cause, *words, outputs=outputs, **details)
