@@ -165,6 +165,18 @@ def test_an_element_that_cancels_in_a_short_row_gets_its_room():
     assert not kk.check(lambda *qkv: flash(*qkv) * 1.03, case, device="cpu")
 
 
+def test_a_short_row_may_cancel_as_a_whole(device):
+    x = torch.cat([torch.linspace(-3, 3, 128), torch.linspace(-5.5, -4, 32)]).view(-1, 2)
+    case = kk.case(torch.nn.functional.gelu, inputs=lambda: [x.clone()])
+
+    def gelu(x):
+        return 0.5 * x * (1 + torch.erf(x * 0.5**0.5))
+
+    assert kk.check(gelu, case, device=device)
+    assert not kk.check(lambda x: gelu(x) * (x > -4), case, device=device)
+    assert not kk.check(lambda x: gelu(x) * 1.002, case, device=device)
+
+
 def test_a_tiny_element_of_an_inverse_may_err_by_the_rounding_of_its_row(device):
     a = torch.tensor([[[0.7, 0.3], [0.4, 1e-5]]]).repeat(8, 1, 1) * torch.linspace(1, 2, 8)[:, None, None]
     case, tiny = kk.case(torch.linalg.inv, inputs=lambda: [a.clone()]), torch.tensor([[1.0, 0], [0, 0]], device=device)

@@ -145,6 +145,26 @@ def test_grad_goes_through_autograd(spoil, wrong, device):
     assert f"the gradient of {wrong}" in verdict.reason if wrong else verdict
 
 
+@pytest.mark.parametrize(
+    ("reference", "dim", "shape"),
+    [
+        (lambda x: F.layer_norm(x, [2]), 1, (2000, 2)),
+        (lambda x: F.group_norm(x, 1), 1, (2000, 2)),
+        (lambda x: F.batch_norm(x, None, None, training=True), 0, (2, 2000)),
+        (lambda x: F.rms_norm(x, [1], eps=1e-5), None, (2000, 1)),
+    ],
+    ids=["layer", "group", "batch", "rms"],
+)
+def test_the_gradient_of_a_short_norm_may_round_the_terms_that_cancel(reference, dim, shape, device):
+    def norm(x, through=lambda scale: scale):
+        centred = x if dim is None else x - x.mean(dim, keepdim=True)
+        return centred * through(centred.square().mean(1 if dim is None else dim, keepdim=True).add(1e-5).rsqrt())
+
+    case = kk.case(reference, torch.empty(shape))
+    assert kk.check(norm, case, device=device, grad=True)
+    assert not kk.check(lambda x: norm(x, torch.detach), case, device=device, grad=True)
+
+
 def test_rounding_may_take_a_gradient_across_a_kink(device):
     def larger(a, b):
         return torch.maximum(a.tanh(), b / 3)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelkit.measure.checking.casts import is_real
@@ -21,6 +22,11 @@ PROBES = 6
 SHORT_ROW = 16
 SHORT_ROW_PROBES = 48
 """From six probes, one sensitivity in 400 comes out under 30% of its value. A short row's level may not back it up."""
+NORM_BACKWARDS = {
+    "native_layer_norm_backward": 4, "native_group_norm_backward": 3, "_fused_rms_norm_backward": 3,
+    "native_batch_norm_backward": 6, "cudnn_batch_norm_backward": 6,
+}  # fmt: skip
+"""Each with the position of an argument that has one value for each group."""
 
 
 def as_real(x: torch.Tensor) -> torch.Tensor:
@@ -57,6 +63,11 @@ def row_level(x: torch.Tensor) -> torch.Tensor:
     return level if x.dim() > 1 else level.view([1] * x.dim())
 
 
+def _is_short_norm(name: str, args: Any) -> bool:
+    statistic = args[NORM_BACKWARDS[name]] if name in NORM_BACKWARDS else None
+    return statistic is not None and args[0].numel() < SHORT_ROW * statistic.numel()
+
+
 class _Noise(TorchDispatchMode):
     """Small random relative changes. As a mode, it makes them in the result of every operation.
 
@@ -79,6 +90,9 @@ class _Noise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
+        if _is_short_norm(name, args) and func in decomposition_table:
+            with self:  # Its terms cancel to almost nothing, and as one operation it would hide their rounding.
+                return decomposition_table[func](*args, **(kwargs or {}))
         if self.in_float16 and name in PRODUCTS:
             args = [self._with_underflow(x) if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
         result = func(*args, **(kwargs or {}))

@@ -13,7 +13,17 @@ from kernelkit.core.errors import InputError
 from kernelkit.measure.checking.boundaries import Margins, extremes
 from kernelkit.measure.checking.casts import Rounding, is_fp8, is_real
 from kernelkit.measure.checking.factors import Factor, factor_of
-from kernelkit.measure.checking.scales import PROBES, as_real, peak, probes_for, row_level, sensitivities, size_of, ulp
+from kernelkit.measure.checking.scales import (
+    PROBES,
+    SHORT_ROW,
+    as_real,
+    peak,
+    probes_for,
+    row_level,
+    sensitivities,
+    size_of,
+    ulp,
+)
 from kernelkit.measure.checking.slices import in_slices, places
 from kernelkit.measure.checking.truth import Reference
 from kernelkit.spec.cases import Case, Tensors
@@ -22,6 +32,8 @@ FLUSHED = 4 * torch.finfo(torch.float32).tiny
 """GPUs' fast paths flush float32 subnormals to zero."""
 ELIMINATION_LEVEL = 1 / 32
 """After an elimination, the least level of a row, over its largest size. At float32's floor that is 8 epsilons."""
+SHORT_ROW_ERROR = 32 * torch.finfo(torch.float32).eps
+"""What an element of a short row may lose, over the whole result's median. All of so few can cancel, as in 1 + erf."""
 
 
 @dataclass(frozen=True)
@@ -126,11 +138,8 @@ class _Draft:
         self.own_error = 0.0
         """PyTorch's, in units of the scale."""
 
-    def add_scale(self, place: slice, exact: torch.Tensor, sensitivity: torch.Tensor, eliminates: bool) -> None:
+    def add_scale(self, place: slice, exact: torch.Tensor, level: torch.Tensor, sensitivity: torch.Tensor) -> None:
         assert self.scale is not None
-        level = row_level(exact)
-        if eliminates and exact.numel():
-            level = level.maximum(ELIMINATION_LEVEL * size_of(exact).amax(-1, keepdim=True))
         level, native = level.expand_as(exact), as_real(self.native)[place]
         for part in places(exact):
             size = size_of(exact[part])
@@ -169,6 +178,15 @@ class _Draft:
             self.scale += ulp(size_of(self.truth) - self.scale, dtype) / 4 if is_fp8(dtype) else 0.5
         native = self.native if self.quantised or (is_gradient and not override) else None
         return Expectation(dtype, self.native.shape, self.truth, self.scale, native)
+
+
+def _level(exact: torch.Tensor, factor: Factor, eliminates: bool) -> torch.Tensor:
+    level = row_level(exact)
+    if eliminates and exact.numel():
+        level = level.maximum(ELIMINATION_LEVEL * size_of(exact).amax(-1, keepdim=True))
+    if exact.dim() > 1 and exact.shape[-1] < SHORT_ROW and exact.numel():
+        level = level.maximum(min(1 / 8, SHORT_ROW_ERROR / factor.floor) * row_level(exact.flatten()))
+    return level
 
 
 def _margins(
@@ -220,7 +238,7 @@ def expect(
             for draft, truth, (low, high) in zip(drafts, truths, ranges, strict=True):
                 draft.add_flips(place, truth, low, high)
         for index, truth in floats.items():
-            drafts[index].add_scale(place, truth, moves[index], trace.eliminates)
+            drafts[index].add_scale(place, truth, _level(truth, factors[index], trace.eliminates), moves[index])
     found = [d.finish(f, case.exact, override, trace.uses_autograd) for d, f in zip(drafts, factors, strict=True)]
     if trace.jumps and not (case.exact or override):  # Where rounding takes PyTorch across one, both sides are right.
         return [e if e.admits(y) else replace(e, native=y) for e, y in zip(found, natives, strict=True)]
