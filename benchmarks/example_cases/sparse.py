@@ -74,6 +74,11 @@ def latent() -> Iterator[Example]:
         grad=True,
         fault="it adds the keys' gradient into memory that it never clears",
     )
+    unpadded = chosen(torch.ones(S, S, dtype=torch.bool), 128, S)[:, None]
+    late_queries = {  # They come after all keys, so no row needs padding.
+        "call": lambda m, *x: m.sparse_mla_fwd_interface(*x, ints(unpadded[None]), S, 1)[0],
+        "reference": partial(mla, mask=selected(unpadded[:, 0], S)),
+    }
     for name in ("pipelined", "seesaw"):  # The first query is at 2, since seesaw does not trace with it at 0.
         yield Example(
             f"deepseek_v32/sparse_mla_fwd_{name}.py",
@@ -82,6 +87,7 @@ def latent() -> Iterator[Example]:
             [q, kv],
             fault="for a padding index it multiplies zero by whatever shared memory holds, which may be NaN"
             + (", and it masks a score with -5e4, which large scores fall below" if name == "seesaw" else ""),
+            control=late_queries,
         )
     yield Example(
         "deepseek_v32/sparse_mla_fwd_fp8.py",
