@@ -47,15 +47,17 @@ def test_the_gradients_are_the_same(wrap, device):
 def test_a_backward_pass_reaches_no_pytorch_compute(name, device):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.add("view" if func.is_view or "empty" in func.__name__ else func.__name__)
+            if not func.is_view and "empty" not in func.__name__:
+                seen.append(func.__name__)
             return func(*args, **(kwargs or {}))
 
-    (case, inputs), seen = drawn(name, device), set()
-    y = kk.op(name)(*inputs, **case.options)
-    dy = torch.ones_like(y)
-    with Recorder():
-        torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy)
-    assert seen == {"view"}
+    case, inputs = drawn(name, device)
+    for _ in ("first", "warm"):
+        y, seen = -kk.op(name)(*inputs, **case.options), []  # Its negation shows that the recorder is listening.
+        dy = torch.ones_like(y)
+        with Recorder():
+            torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy)
+        assert seen == ["neg.default"]
 
 
 def test_a_result_may_be_changed_in_place():
