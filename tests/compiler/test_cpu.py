@@ -141,3 +141,20 @@ def test_an_example_of_an_unsupported_dtype_is_refused(name):
     for arguments in ({}, {"inputs": lambda device: x}):
         with pytest.raises(ValueError, match=f"does not support the dtype {name}"):
             kk.case(lambda x: x.view(torch.uint8), *([] if arguments else [x]), **arguments)
+
+
+@pytest.mark.parametrize("kind", ["sum", "abssum"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_tile_is_summed_before_it_joins_a_running_sum(kind, dim, device):
+    @T.prim_func
+    def main(x: T.Tensor((32, 32), "float32"), y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, total = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((32,), "float32")
+            T.copy(x, tile)
+            T.fill(total, 1e7)
+            T.reduce(tile, total, kind, dim, False)
+            T.copy(total, y)
+
+    x = (torch.ones(32, 32, device=device).tril() * 0.25).index_fill(1, torch.tensor([0], device=device), -1)
+    wanted = 1e7 + (x.abs() if kind == "abssum" else x).sum(dim)
+    assert torch.equal(kk.compile(main)(x), wanted)

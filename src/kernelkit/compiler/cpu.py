@@ -68,6 +68,12 @@ def _serialize(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, set[str], str | None
     return tvm.ir.load_json(json.dumps(graph)), used, alias
 
 
+def _nested(loops: list[tirx.Var], extents: Any, body: tirx.Stmt) -> tirx.Stmt:
+    for loop, extent in reversed(list(zip(loops, extents, strict=True))):
+        body = tirx.For(loop, 0, extent, tirx.ForKind.SERIAL, body)
+    return body
+
+
 def _scan_loops(call: tirx.Call) -> tirx.Stmt:
     source, result = (region.args[0] for region in call.args[:2])
     extents, axis, reverse = call.args[0].args[2:], int(call.args[2]), bool(call.args[3])
@@ -80,10 +86,20 @@ def _scan_loops(call: tirx.Call) -> tirx.Stmt:
     value, before = source.buffer[tuple(at(source))], result.buffer[tuple(at(result, 1))]
     merged = before + value if call.op.name.endswith("cumsum") else tirx.max(before, value)
     first, later = (tirx.BufferStore(result.buffer, new, at(result)) for new in (value, merged))
-    body = tirx.IfThenElse(loops[axis] == 0, first, later)
-    for loop, extent in reversed(list(zip(loops, extents, strict=True))):
-        body = tirx.For(loop, 0, extent, tirx.ForKind.SERIAL, body)
-    return body
+    return _nested(loops, extents, tirx.IfThenElse(loops[axis] == 0, first, later))
+
+
+def _added_sum(call: tirx.Call) -> tirx.Stmt:
+    """A GPU sums a tile by itself and then adds that. Term by term, a long running sum would lose digits."""
+    source, result, kind, axis = call.args[:4]
+    origin, extents = result.args[0], result.args[2:]
+    part = tirx.decl_buffer(extents, origin.dtype, "tile_sum", scope="local")
+    into = tirx.Call(result.dtype, result.op, [part[(0,) * len(extents)], *result.args[1:]])
+    summed = tirx.Call(call.dtype, call.op, [source, into, kind, axis, tirx.const(True)])
+    loops = [tirx.Var(f"sum{i}", "int32") for i in range(len(extents))]
+    at = [start + loop for start, loop in zip(origin.indices, loops, strict=True)]
+    added = tirx.BufferStore(origin.buffer, origin.buffer[tuple(at)] + part[tuple(loops)], at)
+    return tirx.SeqStmt([tirx.AllocBuffer(part), tirx.Evaluate(summed), _nested(loops, extents, added)])
 
 
 def _replace(node: Any) -> Any:
@@ -94,6 +110,8 @@ def _replace(node: Any) -> Any:
     if isinstance(node, tirx.Evaluate):
         if name in ("tl.tileop.cumsum", "tl.tileop.cummax"):
             return _scan_loops(call)
+        if name == "tl.tileop.reduce" and call.args[2].value in ("sum", "abssum") and not call.args[4].value:
+            return _added_sum(call)
         return tirx.Evaluate(0) if name.startswith(_BLOCK_ONLY) else None
     if name == "tl.fast_rcp":
         return 1 / call.args[0]
