@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import tilelang.language as T
 import torch
@@ -158,3 +160,19 @@ def test_a_tile_is_summed_before_it_joins_a_running_sum(kind, dim, device):
     x = (torch.ones(32, 32, device=device).tril() * 0.25).index_fill(1, torch.tensor([0], device=device), -1)
     wanted = 1e7 + (x.abs() if kind == "abssum" else x).sum(dim)
     assert torch.equal(kk.compile(main)(x), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_constant_keeps_all_its_digits(dtype):
+    values = [math.pi, 2.0**24, -1e-20 / 3, torch.finfo(torch.float32).max]
+
+    @T.prim_func
+    def main(x: T.Tensor((4,), dtype), y: T.Tensor((4,), dtype)):
+        with T.Kernel(1, threads=32):
+            y[0] = x[0] * T.cast(T.float64(values[0]), dtype)
+            y[1] = x[1] * T.cast(T.float64(values[1]), dtype)
+            y[2] = x[2] * T.cast(T.float64(values[2]), dtype)
+            y[3] = x[3] * T.cast(T.float64(values[3]), dtype)
+
+    wanted = torch.tensor(values, dtype=getattr(torch, dtype))
+    assert torch.equal(kk.compile(main)(torch.ones_like(wanted)), wanted)

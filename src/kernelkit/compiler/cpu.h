@@ -75,3 +75,5 @@ template <class... Values> static int print_line(const char *format, Values... v
 
 static inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
+
+extern "C" inline double scaled_whole(int64_t whole, int32_t exponent) { return ldexp(double(whole), exponent); }

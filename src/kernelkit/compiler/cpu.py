@@ -6,6 +6,7 @@ Every workaround here is specific to TileLang 0.1.16.
 
 import ctypes
 import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -126,6 +127,16 @@ def _replace(node: Any) -> Any:
     return None
 
 
+def _with_all_digits(constant: tirx.FloatImm) -> tirx.PrimExpr | None:
+    """The C target prints seven. The C++ compiler folds this call."""
+    dtype, value = str(constant.dtype), constant.value
+    if dtype not in ("float32", "float64") or not math.isfinite(value) or float(f"{value:e}") == value:
+        return None
+    fraction, exponent = math.frexp(value)
+    whole = tirx.const(int(fraction * 2**53), "int64")
+    return tirx.call_pure_extern("float64", "scaled_whole", whole, exponent - 53).astype(dtype)
+
+
 @tvm.ir.instrument.pass_instrument
 class _NeededPasses:
     def should_run(self, module: Any, info: Any) -> bool:
@@ -140,6 +151,9 @@ def _lower(func: tirx.PrimFunc, configs: dict[str, Any], has_fp8: bool) -> tuple
         context = create_backend_context(c, c, "auto")
         module = lower_to_host_device_ir(func, context)[1]
         module = cpu_fp8.as_bytes(module) if has_fp8 else module
+        for name, launched in module.functions_items():
+            body = tirx.stmt_functor.ir_transform(launched.body, None, _with_all_digits, ["ir.FloatImm"])
+            module[name] = launched.with_body(body)
         return module, device_codegen_without_compile(module, context).inspect_source()
 
 
