@@ -96,13 +96,13 @@ def _latex(summary: Summary) -> str:
                 "",
                 r"{\footnotesize",
                 r"\begin{longtable}{" + "".join("r" if right else "l" for right in numeric) + "}",
-            ]
-            lines += [
                 rf"\caption{{{name}: {subject}}} \\",
                 r"\toprule",
                 head,
                 r"\midrule",
                 r"\endhead",
+                *body,
+                r"\bottomrule",
+                r"\end{longtable}}",
             ]
-            lines += [*body, r"\bottomrule", r"\end{longtable}}"]
     return "\n".join(lines) + "\n"
