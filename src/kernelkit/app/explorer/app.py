@@ -196,7 +196,8 @@ class Explorer:
         self._view.case_heading.value = texts.heading("Case", case_title([case.id]))
         self._view.knob_map.open(self._by_text, self._set)
         self._shown: tuple[pd.DataFrame | None, str] = None, ""
-        self._winner: list[dict[str, Any]] | None = None
+        self._winner: dict[str, Any] | None = None
+        self._write_winner()
         self._say("")
         self._load(schedule)
         self._update_stills()
@@ -300,7 +301,7 @@ class Explorer:
         listed = pd.concat([won, rows.drop(won.index).sort_values("time_us", kind="stable")]).to_dict("records")
         self._set(self._view.trials, options=[(texts.line(row), row["schedule"]) for row in listed])
         self._view.baselines.value = texts.failed_baselines(table[table["role"] == "baseline"])
-        winner = [{name: row[name] for name in ("schedule", "time_us", "device")} for row in listed[: len(won)]]
+        winner = {name: listed[0][name] for name in ("schedule", "time_us", "device")} if len(won) else None
         if winner != self._winner:
             self._winner = winner
             self._write_winner()
@@ -308,7 +309,7 @@ class Explorer:
     def _write_winner(self, _: Any = None) -> None:
         with self._lock:
             o, code = self._options, ""
-            for row in self._winner or []:
+            if row := self._winner:
                 comment = f"{self.case.id}: {number(row['time_us'])} µs on {row['device']}"
                 keywords = {name: value for name in ("bind", "fixed", "zeroed") if (value := getattr(o, name))}
                 keywords = ({} if o.kernel is None else {"kernel": o.kernel}) | keywords
