@@ -173,8 +173,9 @@ def test_a_case_changes_the_axes_that_a_dim_stands_for():
     [
         (add_layer_norm, floats((7, 24), (7, 24), (24,), (24,))),
         (lambda x, w, bias: F.relu(F.linear(x, w, bias)), floats((2, 5, 16), (24, 16), (24,))),
+        (lambda x: torch.cat([x[:0], x]) * 2, floats((3, 4))),
     ],
-    ids=["rows", "product"],
+    ids=["rows", "product", "an empty piece"],
 )
 def test_gradients(f, inputs):
     inputs = [x.clone().requires_grad_() for x in inputs]

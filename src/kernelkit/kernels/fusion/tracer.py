@@ -274,6 +274,8 @@ class Tracer(TorchDispatchMode):
         self._define(result, values.reshaped(values.reduced(op, self.value(x), x.dim() - first), result.shape))
 
     def _concatenate(self, func: Any, result: torch.Tensor, tensors: list[torch.Tensor], dim: int) -> None:
+        if not result.numel():
+            return self._define(result, self._operand(0, graph.computed_in(dtype_of(result))))
         pieces = [self.value(x) for x in tensors if x.numel()]
         self.grain = math.gcd(self.grain, *(math.prod(piece.shape[dim:]) for piece in pieces))
         self._define(result, values.concatenated(pieces, dim % result.dim(), graph.computed_in(dtype_of(result))))
