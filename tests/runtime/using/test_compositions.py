@@ -79,12 +79,16 @@ def test_a_mean_has_a_gradient(dtype, device):
     torch.testing.assert_close(*(torch.autograd.grad(z, x, dy) for z in (y, x.mean((0, 2)))))
 
 
-@pytest.mark.parametrize("mode", ["reflect", "circular"])
-def test_padding_takes_values_from_the_tensor(mode, device):
+@pytest.mark.parametrize(
+    ("mode", "widths"),
+    [("reflect", (3, 1, 0, 4)), ("circular", (3, 1, 0, 4)), ("reflect", (0, 0, 0, 4)), ("circular", (0, 0, 0, 0))],
+)
+def test_padding_takes_values_from_the_tensor(mode, widths, device):
     x = X[None].to(device, copy=True).requires_grad_()
     with kk.use(strict=True):
-        found = F.pad(x, (3, 1, 0, 4), mode)
-    wanted = F.pad(x, (3, 1, 0, 4), mode)
+        found = F.pad(x, widths, mode)
+    wanted = F.pad(x, widths, mode)
+    assert found.data_ptr() != x.data_ptr()
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, wanted.detach()) for y in (found, wanted)))
     with pytest.raises(ValueError, match="no negative width"), kk.use(strict=True):

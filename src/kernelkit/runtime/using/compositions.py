@@ -190,7 +190,8 @@ def _pad(run: Run, call: TorchCall, result: Tensor) -> Tensor:
     if mode not in ("reflect", "circular"):
         return call.fused()
     require(min(widths) >= 0, f"{mode} padding takes no negative width")
-    for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+    sides = {axis: pair for axis, pair in enumerate(zip(widths[::2], widths[1::2], strict=True), 1) if any(pair)}
+    for axis, (before, after) in (sides or {1: (0, 0)}).items():  # Padding by nothing still copies.
         x = fused(_padded_axis, x, axis=-axis, before=before, after=after, mode=mode)
     return x
 
