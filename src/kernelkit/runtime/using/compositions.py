@@ -182,7 +182,7 @@ def _padded_axis(x: Tensor, axis: int, before: int, after: int, mode: str) -> Te
         first, last = x.narrow(axis, 1, before).flip(axis), x.narrow(axis, size - 1 - after, after).flip(axis)
     else:
         first, last = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
-    return torch.cat([piece for piece in (first, x, last) if piece.numel()], axis)
+    return torch.cat([first, x, last], axis)
 
 
 def _pad(run: Run, call: TorchCall, result: Tensor) -> Tensor:
