@@ -30,6 +30,12 @@ def test_the_best_of_a_row_is_bold_whichever_way_is_better(table):
     ]
 
 
+def test_cells_that_print_alike_are_marked_alike(trial):
+    table = tabulate(trial(time, tag) for tag, time in {"a": 12.31, "b": 12.34, "c": 12.36}.items())
+    assert body(kk.latex(table, "N")) == [r"4096 & \textbf{12.3} & \textbf{12.3} & 12.4 \\"]
+    assert body(kk.latex(table, "N", digits=4)) == [r"4096 & \textbf{12.31} & 12.34 & 12.36 \\"]
+
+
 def test_tags_compete_even_as_rows(table):
     assert body(kk.latex(table, "tag", "N")) == [r"mine & \textbf{12.3} & 1234 \\", r"torch & 20.0 & \textbf{1000} \\"]
 

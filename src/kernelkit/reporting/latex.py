@@ -118,7 +118,7 @@ def latex(
         text = _digits(numbers[at], digits)
         if shown["status"][at] != "ok":
             text = rf"\textit{{{escape(shown['status'][at].replace('_', ' '))}}}"
-        elif numbers[at] == best[at]:
+        elif pd.notna(numbers[at]) and text == _digits(best[at], digits):  # What prints alike is marked alike.
             text = rf"\textbf{{{text}}}"
         labels = [escape(level_name(stub[at])) for stub in stubs]
         body.setdefault(tuple(line), labels + ["--"] * len(heads))[len(stubs) + column] = text
