@@ -3,6 +3,7 @@
 import io
 import itertools
 import pickle
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -16,6 +17,7 @@ from kernelkit.core.errors import InputError
 from kernelkit.reporting.figures import change_figure
 from kernelkit.reporting.figures.labels import Labels
 from kernelkit.reporting.table import tabulate
+from kernelkit.reporting.tablefile import read_table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -71,6 +73,19 @@ def assert_clear(figure):
     assert not [(a, b) for a, b in itertools.combinations(level, 2) if boxes[a].overlaps(boxes[b])]
     legends = [ax.get_legend().get_window_extent() for ax in figure.axes if ax.get_legend()]
     assert not any(box.overlaps(ax.bbox) for box in legends for ax in figure.axes)
+
+
+def crossed(figure):
+    """The level labels that a line touches."""
+    figure.set_dpi(144)
+    labels = {text: box for text, box in shown(figure).items() if text.axes and text in text.axes.texts}
+    return [
+        text.get_text()
+        for text, box in labels.items()
+        for line in text.axes.lines
+        if not text.get_rotation() and line.get_linestyle() != "None"
+        if line.get_path().transformed(line.get_transform()).intersects_bbox(box.padded(1 + line.get_lw()), False)
+    ]
 
 
 @pytest.mark.parametrize(("cases", "size"), [(1, 7), (6, (3.3, 2.8)), (50, 3.3)])
@@ -158,6 +173,19 @@ def test_a_leader_does_not_run_through_other_points():
     labels = Labels(ax)
     assert labels.place("top", [(0.5, 0.5)], [(0, -1)], gap=36) is None
     assert labels.place("top", [(0.5, 0.5)], [(0, 1)], gap=36) == (0.5, 0.5)
+
+
+def test_a_label_keeps_off_each_stretch_of_a_bent_line():
+    ax = Figure((2, 2)).add_subplot(xlim=(0, 1), ylim=(0, 1))
+    ax.plot([0, 0.3, 1], [0, 0.9, 0.9])
+    labels = Labels(ax)
+    assert labels.place("on", [(0.45, 0.9)], [(1, 0)], gap=0) is None
+    assert labels.place("off", [(0.45, 0.5)], [(1, 0)], gap=0) == (0.45, 0.5)
+
+
+@pytest.mark.parametrize(("name", "size"), [("notebook-serving", None), ("memory-bound", 3.3), ("library", 7)])
+def test_no_label_touches_a_roof(name, size):
+    assert not crossed(kk.roofline(read_table(Path(__file__).parents[3] / "figures" / f"{name}.csv"), size=size))
 
 
 def test_no_way_of_saving_embeds_a_type_3_font(results):

@@ -1,6 +1,7 @@
 """Places labels where they cover no point, line or other label."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,7 @@ class Labels:
             self.avoid(self.locate(*line.get_data()), int(line.get_markersize() / 2 + 1))
         self.marked = self.taken.copy()
         for line in set(ax.lines).difference(markers):
-            spots = self.locate(*line.get_data())
-            self.avoid(np.linspace(spots[0], spots[-1], 150), 0)
+            self._avoid_line(*line.get_data())
         for inset in ax.child_axes:
             box: Any = inset.get_tightbbox()
             (x0, y0), (x1, y1) = ((box.get_points() - ax.bbox.p0) * self.scale).clip(0).astype(int)
@@ -49,9 +49,13 @@ class Labels:
             self.taken[area] = True
             self._written[area] |= text
 
+    def _avoid_line(self, x: Any, y: Any) -> None:
+        """With a cell to either side, for its width and for the rounding of a label's place."""
+        for start, end in pairwise(self.locate(x, y)):
+            self.avoid(np.linspace(start, end, 150), 1)
+
     def line(self, x: list[float], y: list[float], **style: Any) -> None:
-        start, end = self.locate(x, y)
-        self.avoid(np.linspace(start, end, 150), 0)
+        self._avoid_line(x, y)
         self.ax.plot(x, y, **style)
 
     def place(
@@ -67,8 +71,8 @@ class Labels:
         for anchor in anchors:
             spot = self.locate(*anchor)[0]
             for side in map(np.array, sides):
-                low = (spot + side * gap + (side - 1) * size / 2).round().astype(int)
-                high = (low + size).astype(int)
+                corner = spot + side * gap + (side - 1) * size / 2
+                low, high = corner.round().astype(int), np.ceil(corner + size).astype(int)
                 area = np.s_[low[0] : high[0], low[1] : high[1]]
                 if (low < 0).any() or (high > self.taken.shape).any() or self.taken[area].any():
                     continue

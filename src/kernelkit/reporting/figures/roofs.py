@@ -142,14 +142,14 @@ def _speed(row: pd.DataFrame) -> str:
 
 
 def _label_ridge(labels: Labels, ridge: float, bottom: float, top: float) -> None:
-    """The line runs from the axis up to the first thing in its way."""
+    """The line runs from the axis up to the first thing in its way. With no room for its name, it is left out."""
     heights = np.geomspace(bottom, top, 60)
     cells = labels.locate([ridge] * len(heights), heights).clip(0, np.subtract(labels.taken.shape, 1)).astype(int)
     blocked = np.flatnonzero(labels.taken[cells[:, 0], cells[:, 1]])
-    heights = heights[: max(blocked[0], 1)] if len(blocked) else heights
-    labels.line([ridge] * 2, [bottom, heights[-1]], color=GREY, linewidth=0.7, linestyle=":")
+    heights = heights[: max(blocked[0] - 1, 0)] if len(blocked) else heights
     spots = [(ridge, height) for height in heights[::3]]
-    labels.place(f"ridge\n{number(ridge)} FLOP/byte", spots, [(-1, 1), (1, 1)], 3, GREY)
+    if labels.place(f"ridge\n{number(ridge)} FLOP/byte", spots, [(-1, 1), (1, 1)], 3, GREY):
+        labels.line([ridge] * 2, [bottom, heights[-1]], color=GREY, linewidth=0.7, linestyle=":")
 
 
 def _label_slope(labels: Labels, ceiling: Ceiling, slope: float, left: float, top: float) -> None:
