@@ -94,6 +94,7 @@ def test_units_need_no_font_that_tex_may_have_only_as_a_bitmap(table):
         ({"value": "gbs"}, "did you mean 'gbps'"),
         ({"rows": "tag"}, "different names"),
         ({"digits": 0}, "digits"),
+        ({"better": "low"}, "did you mean 'lower'"),
     ],
 )
 def test_bad_arguments_are_named(table, options, cause):
@@ -104,3 +105,34 @@ def test_bad_arguments_are_named(table, options, cause):
 def test_ops_with_a_dtype_each_share_a_row(trial):
     table = tabulate([trial(20, op="linear"), trial(10, op="scaled", dtype="float8_e4m3fn")])
     assert body(kk.latex(table, "N", "op")) == [r"4096 & 20.0 & \textbf{10.0} \\"]
+
+
+@pytest.mark.parametrize(
+    ("column", "better", "bold"),
+    [
+        ("ms", None, 0), ("Latency", None, 0), ("us_per_token", None, 0), ("val_loss", None, 0), ("cost", "lower", 0),
+        ("tflops_per_w", None, 1), ("bytes_per_s", None, 1), ("items", None, 1), ("time_saved", "higher", 1),
+    ],
+)  # fmt: skip
+def test_an_own_column_is_judged_by_its_name_or_as_told(trial, column, better, bold):
+    table = tabulate([trial(1, "a"), trial(2, "b")]).assign(**{column: [1.5, 2.5]})
+    (line,) = body(kk.latex(table, "N", value=column, better=better))
+    assert ["textbf" in cell for cell in line.split("&")[1:]] == [bold == 0, bold == 1]
+
+
+def test_a_dim_that_follows_another_is_shown(trial):
+    table = tabulate(trial(dims={"M": 64 // n, "N": n}) for n in (2, 8))
+    assert [line.partition(" & \\")[0] for line in body(kk.latex(table, "N"))] == ["2 & 32", "8 & 8"]
+    assert "by N, M goes from 32 to 8}" in kk.latex(table, "tag", "N")
+
+
+def test_an_op_leads_and_is_named_once(trial):
+    rows = [trial(op="a"), *(trial(op="b", case_id=f"b/bfloat16/N=4096/{kind}") for kind in ("even", "odd"))]
+    stubs = [line.partition(" & \\textbf")[0] for line in body(kk.latex(tabulate(rows), "op"))]
+    assert stubs == [r"a & \textendash{}", "b & even", "b & odd"]
+
+
+def test_no_flops_is_a_dash_and_a_count_has_no_decimals(trial):
+    table = tabulate([trial(op="copy", flop=0), trial(op="matmul")]).assign(registers=[78.0, 168.0])
+    assert body(kk.latex(table, "op", value="tflops")) == [r"copy & -- \\", r"matmul & \textbf{500} \\"]
+    assert body(kk.latex(table, "op", value="registers")) == [r"copy & \textbf{78} \\", r"matmul & \textbf{168} \\"]

@@ -63,3 +63,10 @@ def test_a_path_and_a_column_of_dicts_are_refused_with_the_cure(trial):
 def test_long_names_are_shortened_only_while_they_stay_distinct():
     alike = [f"{'a' * 30}{middle}{'b' * 30}" for middle in "xy"]
     assert shortened([*alike, "c" * 60, "__d__"]) == [*alike, f"{'c' * 22}…{'c' * 21}", "__d__"]
+
+
+def test_a_name_keeps_what_differs_or_says_that_it_is_cut():
+    ids = [f"op/B={b},H={b + 1},S={1024 * b},D={64 * b},causal={b > 1}" for b in (1, 2)]
+    assert case_names(ids)[ids[0]] == "B=1 H=2 S=1024 D=64 causal=False"
+    ids = ["op/" + ",".join(f"DIM{at}={at + n}000" for at in range(8)) for n in (1, 2)]
+    assert case_names(ids)[ids[0]] == "DIM0=1000 DIM1=2000 DIM2=3000 DIM3=4000 …"

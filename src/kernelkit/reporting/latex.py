@@ -11,17 +11,21 @@ import pandas as pd
 from kernelkit.core.errors import InputError
 from kernelkit.reporting.figures.rows import flop_unit, prepare, remarks
 from kernelkit.reporting.series import (
-    LOWER_IS_BETTER,
     by_merit,
     distinctions,
+    follower_note,
+    followers,
     last_runs,
     level_name,
     levels,
+    lower_is_better,
     require_measure,
     variables,
 )
 
 UNITS = {"time_us": "Time (µs)", "gbps": "GB/s", "sol": "Share of the roofline (%)", "speedup": "Speedup"}
+FEW_STUBS = 6
+"""With so many leading columns, a dim that only follows the others is left to the caption."""
 
 _SYMBOLS = {letter: "\\" + letter for letter in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -73,11 +77,13 @@ def latex(
     value: str = "time_us",
     *,
     digits: int = 3,
+    better: str | None = None,
 ) -> str:
     """The text of one `tabular` of `value`, with the best of each row in bold. It needs `\\usepackage{booktabs}`.
 
     `rows` and `columns` name dims, options, knobs or columns. A cell holds its best trial, to `digits` significant
     digits, or how its trials failed. Cases or devices that would share a cell get rows of their own.
+    `better` is `lower` or `higher`, for a column whose name does not say which.
     """
     if isinstance(digits, bool) or not isinstance(digits, int) or not 1 <= digits <= 15:
         raise InputError(f"digits must be a whole number from 1 to 15, not {digits!r}")
@@ -93,24 +99,23 @@ def latex(
     trials = trials[pd.concat([*stubs, across], axis=1).loc[trials.index].notna().all(axis=1)]
     if trials.empty:
         raise InputError(f"no row has values for all of {', '.join([*names, columns])}")
-    if "tag" not in (*names, columns) and trials["tag"].nunique() > 1:
-        stubs.append(trials["tag"])
-    stubs = [*distinctions(trials, *stubs, across), *stubs]
-    if columns == "op" and "dtype" not in names and trials.groupby("op")["dtype"].nunique().max() == 1:
-        stubs = [stub for stub in stubs if stub.name != "dtype"]  # Or an FP8 op would not stand beside its rival.
-    stubs, across = [_headed(stub[trials.index], trials) for stub in stubs], across[trials.index]
+    across = across[trials.index]
+    stubs, hidden = _stubs(trials, [stub[trials.index] for stub in stubs], across)
+    note = "; ".join(filter(None, [note, follower_note(hidden, across)]))
 
     factor, unit = flop_unit(trials) if value == "tflops" else (100 if value == "sol" else 1, UNITS.get(value, value))
     # Rows and columns go by their rank, so that a frame's own order is the table's.
     ranks = [axis.map({level: at for at, level in enumerate(levels(axis))}) for axis in (*stubs, across)]
     cells = pd.concat(ranks, axis=1, ignore_index=True).loc[by_merit(trials).index].drop_duplicates()
     shown = trials.loc[cells.index]
-    numbers = (shown[value] * factor).where(shown["status"] == "ok")
+    numbers = (shown[value] * factor).where((shown["status"] == "ok") & ((shown["flop"] != 0) | (value != "tflops")))
+    if value not in (*UNITS, "tflops") and (numbers.dropna() % 1 == 0).all():
+        digits = 1  # A count has no decimals.
     # Tags compete with each other, wherever they stand. Otherwise the cells of a row do.
     stub_names = [stub.name for stub in stubs]
     rivals = stub_names.index("tag") if "tag" in names else len(stubs)
     contests = numbers.groupby([cells[at] for at in cells if at != rivals])
-    best = contests.transform("min" if value.endswith(LOWER_IS_BETTER) else "max")
+    best = contests.transform("min" if lower_is_better(value, better) else "max")
 
     heads = levels(across)
     body: dict[tuple[int, ...], list[str]] = {}
@@ -124,6 +129,28 @@ def latex(
         body.setdefault(tuple(line), labels + ["--"] * len(heads))[len(stubs) + column] = text
     caption = unit if columns in ("tag", "case", "case_id") else f"{unit} by {columns}"
     return _tabular(stubs, heads, f"{caption}, {note}" if note else caption, [body[line] for line in sorted(body)])
+
+
+def _stubs(trials: pd.DataFrame, asked: list[pd.Series], across: pd.Series) -> tuple[list[pd.Series], list[pd.Series]]:
+    """The leading columns, and the dims that differ but get none."""
+    names = [axis.name for axis in (*asked, across)]
+    tags = [trials["tag"]] if "tag" not in names and trials["tag"].nunique() > 1 else []
+    added = distinctions(trials, *asked, across)
+    if across.name == "op" and trials.groupby("op")["dtype"].nunique().max() == 1:
+        added = [stub for stub in added if stub.name != "dtype"]  # Or an FP8 op would not stand beside its rival.
+    if "op" in names[:-1]:  # The op leads, and a case's name need not repeat it.
+        stubs = [*asked, *(_without_op(stub, trials) if stub.name == "case" else stub for stub in added)]
+    else:
+        stubs = [*added, *asked]
+    hidden: list[pd.Series] = []
+    for dim in followers(trials, *stubs, across):
+        fits = len(stubs) < FEW_STUBS and dim.groupby(stubs, dropna=False).nunique().max() == 1
+        (stubs if fits else hidden).append(dim)
+    return [_headed(stub, trials) for stub in (*stubs, *tags)], hidden
+
+
+def _without_op(cases: pd.Series, trials: pd.DataFrame) -> pd.Series:
+    return cases.combine(trials["op"], lambda case, op: case.removeprefix(op).strip() or "–").rename("case")
 
 
 def _headed(stub: pd.Series, trials: pd.DataFrame) -> pd.Series:

@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-LONG_NAME = 32
-"""A longer name keeps only the parts that are needed to tell it from the others."""
+LONG_NAME = 48
+"""A longer name keeps only the parts that are needed to tell it from the others, and ends in an ellipsis."""
 LONG_WORD = 44
 """In letters. Two columns of such names fit across the overview."""
 
@@ -74,7 +74,8 @@ def _differences(cases: list[dict[str, str]]) -> list[str]:
         others = [other for other in kept if other != column]
         if max(map(len, written(kept))) > LONG_NAME and len(set(written(others))) == len(set(written(kept))):
             kept = others
-    return written(kept)
+    dropped = written([column for column in groups if column not in kept])
+    return [f"{name} …" if rest else name for name, rest in zip(written(kept), dropped, strict=True)]
 
 
 def value_names(values: Iterable[str]) -> dict[str, str]:

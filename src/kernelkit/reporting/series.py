@@ -13,8 +13,10 @@ from kernelkit.reporting.tidy import unpack
 SETTING = ["device", "mode", "cache"]
 SELF_EVIDENT = (*SETTING, "op", "family", "dtype", "tag", "case", "case_id")
 """The values of these say what they are."""
-LOWER_IS_BETTER = ("_us", "_ms", "_ns", "loss", "error_ratio", "_j", "_w", "_bytes", "registers", "spills")
-"""The endings of such columns' names."""
+_COST = re.compile(
+    r"(^|_)(time|latency|seconds|[mun]s|energy|j|power|w|bytes|error)(_|$)|(loss|registers|spills)$", re.IGNORECASE
+)
+"""Finds a word in a column's name by which less is better."""
 
 
 def fields(column: pd.Series) -> pd.DataFrame:
@@ -58,6 +60,14 @@ def require_measure(rows: pd.DataFrame, argument: str, name: str) -> None:
         raise InputError(f"no timed row has a value for {name}{hint}")
 
 
+def lower_is_better(column: str, better: str | None) -> bool:
+    """As `better` says, or else by the column's name."""
+    if better not in (None, "lower", "higher"):
+        raise InputError(unknown("better", better, ("lower", "higher")))
+    is_cost = _COST.search(column.partition("_per_")[0]) and not column.endswith("_per_s")
+    return better == "lower" if better else bool(is_cost)
+
+
 def last_runs(rows: pd.DataFrame, *axes: pd.Series) -> tuple[pd.DataFrame, str]:
     """Of each case and tag, the rows of its last run, and a note if others were left out.
 
@@ -98,6 +108,30 @@ def distinctions(rows: pd.DataFrame, *axes: pd.Series) -> list[pd.Series]:
             return [*settings, rows["case_id"].map(case_names(rows["case_id"])).rename("case")]
         parts.append(spare.pop(name))
     return parts
+
+
+def followers(rows: pd.DataFrame, *shown: pd.Series) -> list[pd.Series]:
+    """The dims that differ within an op and are not among `shown`, since they change only with what is."""
+    taken = {axis.name for axis in shown}
+    if taken & {"case", "case_id", "flop", "mem_bytes"}:
+        return []
+    dims = fields(rows["dims"]).drop(columns=list(taken), errors="ignore")
+    return [values for _, values in dims.items() if values.groupby(rows["op"]).nunique().max() > 1]
+
+
+def follower_note(hidden: Sequence[pd.Series], axis: pd.Series) -> str:
+    """As in `K=N; M goes from 8192 to 1024`, where `axis` is N."""
+    equal = [dim.name for dim in hidden if (dim == axis[dim.index]).all()]
+    notes = ["=".join(map(str, [*equal, axis.name]))] if equal else []
+    if others := [dim for dim in hidden if dim.name not in equal]:
+        dim = others[0]
+        along = dim.groupby(axis).unique().reindex(levels(axis[dim.index])).explode()
+        steady = along.index.is_unique and (along.is_monotonic_increasing or along.is_monotonic_decreasing)
+        if steady and len(others) == 1:
+            notes.append(f"{dim.name} goes from {level_name(along.iloc[0])} to {level_name(along.iloc[-1])}")
+        else:
+            notes.append(f"the cases also differ in {', '.join(str(other.name) for other in others)}")
+    return "; ".join(notes)
 
 
 def variants(rows: pd.DataFrame, *axes: pd.Series) -> pd.Series:

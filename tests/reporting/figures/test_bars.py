@@ -55,3 +55,17 @@ def test_baselines_get_bars_of_speedup_only_if_the_cases_have_several(trial):
     table = tabulate([*rows, trial(100, "torch.compile", "a", role="baseline")])
     assert list(bars(kk.plot(table, "op", "speedup"))) == ["kernelkit"]
     assert list(bars(kk.plot(table.query("op == 'a'"), "op", "speedup"))) == ["kernelkit", "torch", "torch.compile"]
+
+
+def test_an_op_with_no_flops_gets_no_bar_of_throughput(trial):
+    figure = kk.plot(tabulate([trial(op="copy", flop=0), trial()]), "op")
+    assert bars(figure) == {"kernelkit": [500]}
+    assert figure.axes[0].get_legend().get_title().get_text() == "cases with no FLOPs left out: 1"
+
+
+def test_a_low_figure_names_every_bar_or_says_that_it_does_not(trial):
+    table = tabulate(trial(op=f"operation_{n}") for n in range(30))
+    wide, narrow = (kk.plot(table, "op", size=(across, 2.5)).axes[0] for across in (7, 3.3))
+    assert [tick.get_text() for tick in wide.get_xticklabels()] == list(table["op"])
+    notes = [ax.get_legend().get_title().get_text() for ax in (wide, narrow)]
+    assert notes == ["", "no room to name all 30"]

@@ -65,3 +65,9 @@ def test_rivals_share_a_colour_scale_and_sizes_do_not(trial):
 
     assert scales(tag="triton") == [(10, 200), (10, 200)]
     assert scales(dims={"N": 8}) == [(10, 20), (100, 200)]
+
+
+@pytest.mark.parametrize(("value", "better", "colours"), [("ms", None, "viridis_r"), ("ms", "higher", "viridis")])
+def test_brighter_is_better_in_an_own_column(sweep, value, better, colours):
+    table = tabulate(sweep).assign(ms=lambda rows: rows["time_us"] / 1e3)
+    assert kk.heatmap(table, "m", "n", value, better=better).axes[0].collections[0].cmap.name == colours

@@ -175,6 +175,14 @@ def test_a_leader_does_not_run_through_other_points():
     assert labels.place("top", [(0.5, 0.5)], [(0, 1)], gap=36) == (0.5, 0.5)
 
 
+def test_a_name_with_a_leader_stands_beside_no_other_point():
+    ax = Figure((2, 2)).add_subplot(xlim=(0, 1), ylim=(0, 1))
+    ax.plot([0.5, 0.32], [0.9, 0.53], "o")
+    labels = Labels(ax)
+    assert labels.place("name", [(0.5, 0.9)], [(0, -1)], gap=36) is None
+    assert labels.place("name", [(0.5, 0.9)], [(0, -1)], gap=66) == (0.5, 0.9)
+
+
 def test_a_label_keeps_off_each_stretch_of_a_bent_line():
     ax = Figure((2, 2)).add_subplot(xlim=(0, 1), ylim=(0, 1))
     ax.plot([0, 0.3, 1], [0, 0.9, 0.9])
@@ -229,6 +237,10 @@ def test_seven_variants_are_clear_in_one_column(trial, kind):
     assert_clear(figure)
     low, high = figure.axes[-1].get_xlim()
     assert sum(low <= tick <= high for tick in figure.axes[-1].get_xticks()) > 1
+
+
+def test_names_on_their_sides_are_clear(trial):
+    assert_clear(kk.plot(tabulate(trial(op=f"operation_{n}") for n in range(30)), "op", size=(7, 2.5)))
 
 
 def test_a_long_legend_is_not_clipped_at_another_resolution(trial):

@@ -114,3 +114,18 @@ def test_markers_that_would_pile_up_become_named_bars(trial):
 def test_at_a_tie_neither_line_hides_the_other(trial):
     ours, theirs, _ = plot(tabulate([trial(tag="torch"), trial()]), "N").axes[0].lines
     assert ours.get_zorder() > theirs.get_zorder() and ours.get_markersize() < theirs.get_markersize()
+
+
+@pytest.mark.parametrize(
+    ("others", "note"),
+    [
+        ({"M": (8, 4, 2)}, "M goes from 8 to 2"),
+        ({"M": (1, 2, 3), "K": (1, 2, 3)}, "M=K=N"),
+        ({"M": (1, 2, 3), "K": (5, 9, 7)}, "M=N; the cases also differ in K"),
+        ({"M": (5, 5, 5)}, ""),
+    ],
+)
+@pytest.mark.parametrize("kind", ["line", "bar"])
+def test_dims_that_change_along_with_x_are_named(trial, others, note, kind):
+    rows = [trial(dims={name: sizes[at] for name, sizes in others.items()} | {"N": at + 1}) for at in range(3)]
+    assert plot(tabulate(rows), "N", kind=kind).axes[0].get_legend().get_title().get_text() == note

@@ -53,6 +53,13 @@ def test_a_history_reports_its_latest_run_and_its_drift(report, result):
 def test_shapes_of_one_size_get_no_figure_against_size(report, result):
     rows = [result(10, case_id=f"add/{m}", dims=f'{{"M":{m},"N":{64 // m}}}') for m in (2, 4)]
     assert not report(rows).files[4:]
+    rows += [result(10, case_id="add/8", dims='{"M":8,"N":8}'), result(10, n=2, dims='{"M":64,"N":2}')]
+    assert not report(rows).files[4:]
+
+
+def test_cases_of_different_kinds_get_no_figure_against_size(report, result):
+    rows = [result(10, n=n, dims=f'{{"BANDED":{flag}}}') for n, flag in ((1, "false"), (2, "true"))]
+    assert not report(rows).files[4:]
 
 
 def test_only_failures_and_slowdowns_beyond_the_noise_are_regressions(report, result):

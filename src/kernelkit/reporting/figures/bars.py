@@ -26,6 +26,8 @@ FEW_VARIANTS = 4
 """More than these cannot be told apart by shades or dashes."""
 FAR_ROOF = 8
 """A roof this many times above every bar would flatten them all, and is left out."""
+SURROUND = 100
+"""In points: the height of the title, the x axis and the legend together."""
 LOG_SPREAD = 30
 """Times or speedups that differ by more than this factor get a logarithmic axis."""
 
@@ -57,6 +59,11 @@ def draw_bars(
     height = None if upright else max(len(groups) * (0.105 * slots + 0.045), 0.6)
     panel = open_panel(ax, size, height)
     ax = panel.ax
+    # Where a given height cannot list the names, they may fit on their sides below upright bars.
+    listed_height = len(names) * listed(panel, names)[1] + SURROUND
+    turned = not (upright or panel.wanted_height) and listed_height > panel.size[1] and each > max(3 * slots, 10)
+    turned = turned and max(width(name, panel.text_size) for name in names) < 0.42 * panel.size[1]
+    upright = upright or turned
 
     entries: dict[str, Artist] = {}
     ends: list[tuple[float, float, str]] = []
@@ -88,6 +95,8 @@ def draw_bars(
         ax.set(**{f"{log}scale": "log"})
     dress(ax, *((side, label) if upright else (label, side)), log)
     name_groups(panel, names, upright, slots)
+    if turned:
+        name_ticks(ax.xaxis, names, 8, labelsize=panel.text_size, labelrotation=90)
     along = ax.yaxis if upright else ax.xaxis
     if y == "sol":
         along.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -96,6 +105,8 @@ def draw_bars(
     limit(min(least, 1 if y == "speedup" else least) / 2 if log else min(0, least), 1.2 * reach)
     title = heading(rows, panel.cramped) if title is None else title
     panel.arrange(title, entries, "; ".join(filter(None, notes)))
+    if len(ax.get_xticks() if upright else ax.get_yticks()) < len(names):
+        panel.arrange(title, entries, "; ".join(filter(None, [*notes, f"no room to name all {len(names)}"])))
     _write_ends(ax, ends, roofs, upright, 0.8 / slots, reach)
     panel.refit()
     return panel.figure

@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize
+from matplotlib.colors import Colormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Ellipse, Patch
@@ -43,12 +43,12 @@ from kernelkit.reporting.figures.layout import (
 )
 from kernelkit.reporting.figures.rows import heading, measure, prepare
 from kernelkit.reporting.series import (
-    LOWER_IS_BETTER,
     by_merit,
     fields,
     last_runs,
     level_name,
     levels,
+    lower_is_better,
     require_measure,
     variables,
     variants,
@@ -84,10 +84,12 @@ def heatmap(
     *,
     title: str | None = None,
     size: Size = None,
+    better: str | None = None,
 ) -> Figure:
     """Colours each pair of `x` and `y` by its best trial. Failed and pruned schedules are marked, and winners ringed.
 
     `x` and `y` are knobs, dims or options. Cases, kernels and devices that they do not tell apart get a map each.
+    `better` is `lower` or `higher`, for a column whose name does not say which.
     """
     require_options(ax, title, size)
     rows = prepare(table)
@@ -103,6 +105,8 @@ def heatmap(
     require_measure(rows, "value", value)
     if value == "tflops" and rows[value].max() == 0:
         raise InputError("these cases have no FLOPs; choose value='gbps' or 'time_us'")
+    # Brighter is better, in grey too.
+    colours = colormaps["viridis_r" if lower_is_better(value, better) else "viridis"]
     names = variants(rows, xs, ys)
     if "tag" not in (x, y) and rows["tag"].nunique() > 1:
         names = (rows["tag"] + ", " + names).str.removesuffix(", ")
@@ -111,7 +115,7 @@ def heatmap(
     if len(maps) == 1:
         panel = open_panel(ax, size, min(0.45 * len(sides[1].levels) + 0.4, 0.5 * parse_size(size)[0] + 0.3))
         title = heading(rows, panel.cramped) if title is None else title
-        _draw_map(panel, rows, *sides, value, measure(rows, value), Normalize(), title, note)
+        _draw_map(panel, rows, *sides, value, measure(rows, value), colours, Normalize(), title, note)
         return panel.figure
     if ax is not None or len(maps) > MOST_PANELS:
         limit = "one axes takes one map" if ax else f"a figure takes {MOST_PANELS} maps"
@@ -121,7 +125,7 @@ def heatmap(
     scales = _scales(list(maps.values()), *sides, value, unit[0])
     panels = _panels(len(maps), len(sides[1].levels), "\n".join(filter(None, [title, note])), size)
     for panel, scale, (name, part) in zip(panels, scales, maps.items(), strict=True):
-        _draw_map(panel, part, *sides, value, unit, scale, str(name))
+        _draw_map(panel, part, *sides, value, unit, colours, scale, str(name))
     return panels[0].figure
 
 
@@ -162,6 +166,7 @@ def _draw_map(
     y: Axis,
     value: str,
     unit: tuple[float, str],
+    colours: Colormap,
     scale: Normalize,
     title: str,
     note: str = "",
@@ -171,8 +176,6 @@ def _draw_map(
     timed = cells[cells["status"] == "ok"]
     grid = np.full((len(y.levels), len(x.levels)), np.nan)
     grid[timed["line"], timed["column"]] = timed[value] * factor
-    # Brighter is better, in grey too.
-    colours = colormaps["viridis_r" if value.endswith(LOWER_IS_BETTER) else "viridis"]
     edges = [np.arange(len(side.levels) + 1) - 0.5 for side in (x, y)]
     mesh = ax.pcolormesh(
         *edges, np.ma.masked_invalid(grid), cmap=colours, norm=scale, edgecolors="white", linewidth=0.5

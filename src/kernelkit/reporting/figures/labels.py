@@ -14,6 +14,8 @@ from kernelkit.reporting.figures.canvas import INK, SMALL, width
 AROUND = [(1, 0), (1, -1), (0, -1), (-1, 0), (-1, -1), (1, 1), (0, 1), (-1, 1)]
 LEADERS = (14, 24, 36, 50, 66)
 """In points: how far a name may stand from its point, at the end of a thin line."""
+CLEARANCE = (12, 6)
+"""In points, across and up: what such a name keeps between itself and any marker."""
 OWN_MARKER = 10
 """In points: how far a point's marker reaches, with those that touch it."""
 
@@ -77,7 +79,9 @@ class Labels:
                 if (low < 0).any() or (high > self.taken.shape).any() or self.taken[area].any():
                     continue
                 style: dict[str, Any] = {"textcoords": "offset points", "size": SMALL, "color": color}
-                if gap >= LEADERS[0] and not self._lead(spot, side * (gap - 1.5)):
+                if gap >= LEADERS[0] and (
+                    self._is_beside_marker(low, high) or not self._lead(spot, side * (gap - 1.5))
+                ):
                     continue
                 self.taken[area] = self._written[area] = True
                 align = {"ha": ["center", "left", "right"][side[0]], "va": ["center", "bottom", "top"][side[1]]}
@@ -89,6 +93,11 @@ class Labels:
         """Beside one of the points; or further off, if there is no room or it could be taken for another's."""
         gaps = LEADERS if crowded else (5.5, *LEADERS)
         return any(self.place(text, points, gap=gap, color=color) for gap in gaps)
+
+    def _is_beside_marker(self, low: np.ndarray, high: np.ndarray) -> bool:
+        """A name there would be read as that marker's, wherever its leader goes."""
+        (x0, y0), (x1, y1) = (low - CLEARANCE).clip(0), high + CLEARANCE
+        return bool(self.marked[x0:x1, y0:y1].any())
 
     def _lead(self, spot: np.ndarray, offset: np.ndarray) -> bool:
         """Draws the line from a point to its name, unless it would cross a label or seem to come from another point."""

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from kernelkit.core.errors import InputError, require_type, unknown
-from kernelkit.reporting.figures.bars import FEW_VARIANTS, draw_bars
+from kernelkit.reporting.figures.bars import FEW_VARIANTS, GROUPS, draw_bars
 from kernelkit.reporting.figures.canvas import (
     GREY,
     INK,
@@ -51,7 +51,17 @@ from kernelkit.reporting.figures.rows import (
     roof_of,
 )
 from kernelkit.reporting.figures.styles import DASHES, FILLS, Looks, styles
-from kernelkit.reporting.series import by_numbers, fields, last_runs, require_measure, variables, variants
+from kernelkit.reporting.series import (
+    by_numbers,
+    distinctions,
+    fields,
+    follower_note,
+    followers,
+    last_runs,
+    require_measure,
+    variables,
+    variants,
+)
 from kernelkit.reporting.table import dates, ranked
 
 KINDS = ("line", "bar")
@@ -90,11 +100,14 @@ def plot(
         raise InputError(f"no trial passed, so there is nothing to plot: {remarks(rows)}")
     (values,) = variables(rows, x=x)
     rows, note = last_runs(rows, values)
-    if not (passed := rows["status"] == "ok").any():
+    if not (rows["status"] == "ok").any():
         raise InputError(f"no trial of {note} passed, so there is nothing to plot: {remarks(rows)}")
     require_measure(rows, "y", y)
-    if values[rows.index[passed & rows[y].notna()]].isna().all():
+    rows, left_out = _with_flops(rows) if y == "tflops" else (rows, "")
+    if values[rows.index[(rows["status"] == "ok") & rows[y].notna()]].isna().all():
         raise InputError(f"no timed row has a value for {x}")
+    hidden = [] if x in GROUPS else followers(rows, values, *distinctions(rows, values))
+    note = "; ".join(filter(None, [note, left_out, follower_note(hidden, values)]))
     if kind == "bar" or (kind is None and x in UNORDERED):
         return draw_bars(rows, values, y, ax, size, title, note)
     points = _points(rows, values.infer_objects(), y)
@@ -106,6 +119,15 @@ def plot(
         return _draw_panels(chart, grid, size, heading(rows) if title is None else title, note)
     panel = open_panel(ax, size)
     return _draw_together(chart, panel, heading(rows, panel.cramped) if title is None else title, note)
+
+
+def _with_flops(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """An op that only moves data has no throughput, which is not one of zero."""
+    if not (moving := rows["flop"] == 0).any():
+        return rows, ""
+    if not rows["tflops"].max() > 0:
+        return rows, "no FLOPs; see gbps"
+    return rows[~moving], f"cases with no FLOPs left out: {rows.loc[moving, 'case_id'].nunique()}"
 
 
 @dataclass(frozen=True)

@@ -63,13 +63,16 @@ def _figures(section: Section) -> Iterator[tuple[str, str, Figure]]:
 
 
 def _size(rows: pd.DataFrame) -> str | None:
-    """The dim that all the others follow, or else the work or the bytes, unless those are the same in every case."""
+    """The dim that all the others follow, or else the work or the bytes, if that tells most cases apart."""
     dims = fields(rows["dims"]).infer_objects()
     varying = dims.loc[:, dims.nunique() > 1]
+    if len(varying.select_dtypes(exclude="number").columns):  # Cases of different kinds lie on no curve.
+        return None
     if varying.shape[1] and (varying.nunique(axis=1, dropna=False) == 1).all():
         return varying.columns[0]
     x = "flop" if rate(rows)[0] == "tflops" else "mem_bytes"
-    return x if rows[x].max() > 1.01 * rows[x].min() else None
+    sizes = rows.drop_duplicates("dims")[x].sort_values()
+    return x if 1 + (sizes > 1.01 * sizes.shift()).sum() >= 0.75 * len(sizes) else None
 
 
 def _against_size(rows: pd.DataFrame, x: str) -> Figure:
