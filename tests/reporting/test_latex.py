@@ -110,8 +110,8 @@ def test_ops_with_a_dtype_each_share_a_row(trial):
 @pytest.mark.parametrize(
     ("column", "better", "bold"),
     [
-        ("ms", None, 0), ("Latency", None, 0), ("us_per_token", None, 0), ("val_loss", None, 0), ("cost", "lower", 0),
-        ("tflops_per_w", None, 1), ("bytes_per_s", None, 1), ("items", None, 1), ("time_saved", "higher", 1),
+        ("ms", None, 0), ("Latency", None, 0), ("per_token_us", None, 0), ("val_loss", None, 0), ("cost", "lower", 0),
+        ("tflops_per_w", None, 1), ("bytes_per_sec", None, 1), ("items", None, 1), ("saved_ms", "higher", 1),
     ],
 )  # fmt: skip
 def test_an_own_column_is_judged_by_its_name_or_as_told(trial, column, better, bold):

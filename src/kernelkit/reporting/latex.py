@@ -24,6 +24,8 @@ from kernelkit.reporting.series import (
 )
 
 UNITS = {"time_us": "Time (µs)", "gbps": "GB/s", "sol": "Share of the roofline (%)", "speedup": "Speedup"}
+COUNTS = ("registers", "spill_bytes", "flop", "mem_bytes")
+"""These are written whole."""
 FEW_STUBS = 6
 """With so many leading columns, a dim that only follows the others is left to the caption."""
 
@@ -109,8 +111,7 @@ def latex(
     cells = pd.concat(ranks, axis=1, ignore_index=True).loc[by_merit(trials).index].drop_duplicates()
     shown = trials.loc[cells.index]
     numbers = (shown[value] * factor).where((shown["status"] == "ok") & ((shown["flop"] != 0) | (value != "tflops")))
-    if value not in (*UNITS, "tflops") and (numbers.dropna() % 1 == 0).all():
-        digits = 1  # A count has no decimals.
+    digits = 1 if value in COUNTS else digits
     # Tags compete with each other, wherever they stand. Otherwise the cells of a row do.
     stub_names = [stub.name for stub in stubs]
     rivals = stub_names.index("tag") if "tag" in names else len(stubs)

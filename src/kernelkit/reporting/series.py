@@ -14,9 +14,9 @@ SETTING = ["device", "mode", "cache"]
 SELF_EVIDENT = (*SETTING, "op", "family", "dtype", "tag", "case", "case_id")
 """The values of these say what they are."""
 _COST = re.compile(
-    r"(^|_)(time|latency|seconds|[mun]s|energy|j|power|w|bytes|error)(_|$)|(loss|registers|spills)$", re.IGNORECASE
+    r"((^|_)(time|latency|seconds|[mun]s|j|w|bytes)|loss|error(_ratio)?|registers|spills)$", re.IGNORECASE
 )
-"""Finds a word in a column's name by which less is better."""
+"""Finds the ending of a column's name by which less is better."""
 
 
 def fields(column: pd.Series) -> pd.DataFrame:
@@ -64,7 +64,7 @@ def lower_is_better(column: str, better: str | None) -> bool:
     """As `better` says, or else by the column's name."""
     if better not in (None, "lower", "higher"):
         raise InputError(unknown("better", better, ("lower", "higher")))
-    is_cost = _COST.search(column.partition("_per_")[0]) and not column.endswith("_per_s")
+    is_cost = _COST.search(column) and not re.search(r"_per_[a-z]+$", column)  # A rate, such as tflops_per_w, is none.
     return better == "lower" if better else bool(is_cost)
 
 
@@ -113,7 +113,7 @@ def distinctions(rows: pd.DataFrame, *axes: pd.Series) -> list[pd.Series]:
 def followers(rows: pd.DataFrame, *shown: pd.Series) -> list[pd.Series]:
     """The dims that differ within an op and are not among `shown`, since they change only with what is."""
     taken = {axis.name for axis in shown}
-    if taken & {"case", "case_id", "flop", "mem_bytes"}:
+    if taken & {"case", "case_id", "dims", "flop", "mem_bytes"}:  # These stand for all the dims.
         return []
     dims = fields(rows["dims"]).drop(columns=list(taken), errors="ignore")
     return [values for _, values in dims.items() if values.groupby(rows["op"]).nunique().max() > 1]

@@ -129,3 +129,9 @@ def test_at_a_tie_neither_line_hides_the_other(trial):
 def test_dims_that_change_along_with_x_are_named(trial, others, note, kind):
     rows = [trial(dims={name: sizes[at] for name, sizes in others.items()} | {"N": at + 1}) for at in range(3)]
     assert plot(tabulate(rows), "N", kind=kind).axes[0].get_legend().get_title().get_text() == note
+
+
+def test_the_legend_speaks_only_of_the_cases_that_have_x(trial):
+    rows = [trial(op="copy", dims={"KEPT": n}, flop=0) for n in (1, 2)] + [trial(dims={"N": n}) for n in (1, 2)]
+    notes = [plot(tabulate(rows), x).axes[0].get_legend().get_title().get_text() for x in ("KEPT", "N")]
+    assert notes == ["no FLOPs; see gbps", ""]

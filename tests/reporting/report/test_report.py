@@ -60,6 +60,12 @@ def test_shapes_of_one_size_get_no_figure_against_size(report, result):
 def test_cases_of_different_kinds_get_no_figure_against_size(report, result):
     rows = [result(10, n=n, dims=f'{{"BANDED":{flag}}}') for n, flag in ((1, "false"), (2, "true"))]
     assert not report(rows).files[4:]
+    rows = [
+        result(10, n=n, case_id=f"add/{n},{flag}", dims=f'{{"N":{n},"BANDED":{flag}}}')
+        for n in (1, 2)
+        for flag in ("false", "true")
+    ]
+    assert report(rows).files[4].name == "1-1-add-against-size.svg"
 
 
 def test_only_failures_and_slowdowns_beyond_the_noise_are_regressions(report, result):

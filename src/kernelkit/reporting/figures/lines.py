@@ -103,10 +103,11 @@ def plot(
     if not (rows["status"] == "ok").any():
         raise InputError(f"no trial of {note} passed, so there is nothing to plot: {remarks(rows)}")
     require_measure(rows, "y", y)
-    rows, left_out = _with_flops(rows) if y == "tflops" else (rows, "")
     if values[rows.index[(rows["status"] == "ok") & rows[y].notna()]].isna().all():
         raise InputError(f"no timed row has a value for {x}")
-    hidden = [] if x in GROUPS else followers(rows, values, *distinctions(rows, values))
+    rows, left_out = _with_flops(rows, values) if y == "tflops" else (rows, "")
+    placed = rows[values[rows.index].notna()]
+    hidden = [] if x in GROUPS else followers(placed, values, *distinctions(rows, values))
     note = "; ".join(filter(None, [note, left_out, follower_note(hidden, values)]))
     if kind == "bar" or (kind is None and x in UNORDERED):
         return draw_bars(rows, values, y, ax, size, title, note)
@@ -121,11 +122,12 @@ def plot(
     return _draw_together(chart, panel, heading(rows, panel.cramped) if title is None else title, note)
 
 
-def _with_flops(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+def _with_flops(rows: pd.DataFrame, x: pd.Series) -> tuple[pd.DataFrame, str]:
     """An op that only moves data has no throughput, which is not one of zero."""
-    if not (moving := rows["flop"] == 0).any():
+    placed = x[rows.index].notna()
+    if not (moving := placed & (rows["flop"] == 0)).any():
         return rows, ""
-    if not rows["tflops"].max() > 0:
+    if not rows.loc[placed & (rows["status"] == "ok"), "tflops"].max() > 0:
         return rows, "no FLOPs; see gbps"
     return rows[~moving], f"cases with no FLOPs left out: {rows.loc[moving, 'case_id'].nunique()}"
 

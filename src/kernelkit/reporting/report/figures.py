@@ -65,13 +65,13 @@ def _figures(section: Section) -> Iterator[tuple[str, str, Figure]]:
 def _size(rows: pd.DataFrame) -> str | None:
     """The dim that all the others follow, or else the work or the bytes, if that tells most cases apart."""
     dims = fields(rows["dims"]).infer_objects()
-    varying = dims.loc[:, dims.nunique() > 1]
-    if len(varying.select_dtypes(exclude="number").columns):  # Cases of different kinds lie on no curve.
+    varying = dims.loc[:, dims.nunique() > 1].select_dtypes("number")
+    if varying.columns.empty:  # Cases of different kinds lie on no curve.
         return None
-    if varying.shape[1] and (varying.nunique(axis=1, dropna=False) == 1).all():
+    if (varying.nunique(axis=1, dropna=False) == 1).all():
         return varying.columns[0]
     x = "flop" if rate(rows)[0] == "tflops" else "mem_bytes"
-    sizes = rows.drop_duplicates("dims")[x].sort_values()
+    sizes = rows.loc[varying.drop_duplicates().index, x].sort_values()
     return x if 1 + (sizes > 1.01 * sizes.shift()).sum() >= 0.75 * len(sizes) else None
 
 
