@@ -15,8 +15,10 @@ demo: .venv/.installed
 # Imports and compiles spend much of their time on page faults. With this, glibc takes huge pages.
 test quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
+# The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 # A notebook's cells share a kernel, so a file stays on one worker.
 test: .venv/.installed
+	$(BIN)/python -m compileall -q src workloads
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 quick: lint
